@@ -1,0 +1,21 @@
+"""Settings shared by the tests of every package."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+# The same examples on every run, and no deadline, since compiles take what they take.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# The suite runs on several workers already; a compile pool in each would only add start-up time.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,0 +1,1 @@
+"""Code shared by the packages of the toolkit. Each gets a private copy, so it holds no state."""
