@@ -1,0 +1,40 @@
+"""Start recording in this interpreter once it imports torch.
+
+Python imports this file at start-up because its folder is on PYTHONPATH, which child processes
+inherit. Nothing else is imported early, so a script can still set torch's environment variables.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+HERE = os.path.dirname(__file__)  # noqa: PTH120
+
+
+def _start(_torch: object) -> None:
+    try:
+        from inductor_trace._record import join_launch
+
+        join_launch()
+    except Exception as error:
+        print(f"inductor-trace: process {os.getpid()} is not traced: {error}", file=sys.stderr)
+
+
+def _load(name: str, path: list[str]) -> object:
+    spec = importlib.machinery.PathFinder.find_spec(name, path)
+    if spec is None or spec.loader is None:
+        return None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if entry != HERE]
+    _load("import_watch", [HERE]).ImportWatch().after("torch", _start)  # type: ignore[attr-defined]
+    # This file hides the sitecustomize that the user or the distribution may have.
+    if hidden := _load("sitecustomize", sys.path):
+        sys.modules["sitecustomize"] = hidden  # type: ignore[assignment]

@@ -1,0 +1,205 @@
+"""The layout of a trace folder, and who may write to one."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ._common._version import __version__
+from ._common.files import LOCK_NAME, folder_lock, write_atomic
+
+FORMAT = 1
+MANIFEST = "inductor-trace.json"
+REPORT = "report.html"
+GRAPHS, COMPILES, PROCESSES, SOURCES = "graphs", "compiles", "processes", "sources"
+GRAPH_FILE, TIMES_FILE, COMPILE_FILE = "graph.json", "times.json", "compile.json"
+
+# What can be switched off.
+ARTIFACTS = (
+    "fx_graph_pre_grad",
+    "fx_graph_readable",
+    "fx_graph_transformed",
+    "fx_graph_runnable",
+    "ir_pre_fusion",
+    "ir_post_fusion",
+    "output_code",
+    "provenance",
+    "logs",
+    "autotuning",
+    "graph_diagram",
+    "orig_fx_graph_diagram",
+    "sources",
+    "report",
+)
+
+T = TypeVar("T")
+
+
+class TraceError(Exception):
+    """A trace cannot be read or started. The message is one line that names the cause."""
+
+
+class Options(Struct, frozen=True):
+    profile: bool = False
+    cprofile: bool = False
+    skip: frozenset[str] = frozenset()
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    version: str = __version__
+    launch: str
+    """Processes with the same value belong to one launch, and share the folder."""
+    command: tuple[str, ...]
+    options: Options
+    exit_code: int | None = None
+
+
+class CallTime(Struct, frozen=True, array_like=True):
+    runs: int
+    time_us: float | None
+    bytes: int | None
+    flops: int | None
+
+
+class Times(Struct, frozen=True):
+    """What `--profile` measured for one graph."""
+
+    runs: int
+    calls: tuple[CallTime, ...]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def make_options(profile: bool, cprofile: bool, skip: Iterable[str]) -> Options:
+    words = [skip] if isinstance(skip, str) else skip
+    names = frozenset(name.strip() for word in words for name in word.split(","))
+    if unknown := sorted(names - set(ARTIFACTS)):
+        raise TraceError(f"no artifact is named {unknown[0]!r}; choose from {', '.join(ARTIFACTS)}")
+    return Options(profile, cprofile, names)
+
+
+def claim(folder: Path, manifest: Manifest, force: bool) -> None:
+    """Start a trace in `folder`, or join that of the same launch."""
+    try:
+        # Checked before the lock file is made, so that a refused folder is left untouched.
+        _refuse_other_files(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with folder_lock(folder):
+            if (folder / MANIFEST).exists():
+                if _launch_of(folder) == manifest.launch:
+                    return
+                if not force:
+                    raise TraceError(
+                        f"{folder} already holds a trace; replace it with --force (force=True)"
+                    )
+                _clear(folder)
+            write(folder / MANIFEST, manifest)
+    except OSError as error:
+        raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+def _refuse_other_files(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise TraceError(f"{folder} is a file, not a folder")
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".tmp-")}
+    if MANIFEST not in names and names - {LOCK_NAME}:
+        raise TraceError(f"{folder} holds other files and no trace; choose a new or empty folder")
+
+
+def _launch_of(folder: Path) -> str | None:
+    try:
+        return read_manifest(folder).launch
+    except TraceError:
+        return None
+
+
+def _clear(folder: Path) -> None:
+    """Remove a trace, and keep whatever the user has put beside it."""
+    (folder / REPORT).unlink(missing_ok=True)
+    for name in (COMPILES, GRAPHS, PROCESSES, SOURCES):
+        if (folder / name).exists():
+            shutil.rmtree(folder / name)
+
+
+def record_exit(folder: Path, exit_code: int) -> None:
+    """Note how the program ended. Of several ranks, one that failed wins."""
+    with folder_lock(folder):
+        manifest = read_manifest(folder)
+        manifest.exit_code = manifest.exit_code or exit_code
+        write(folder / MANIFEST, manifest)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not folder.exists():
+        raise TraceError(f"{folder} does not exist")
+    if not (folder / MANIFEST).is_file():
+        raise TraceError(f"{folder} is not a trace folder: it has no {MANIFEST}")
+    found = read(folder / MANIFEST, _Versioned).format
+    if found > FORMAT:
+        raise TraceError(
+            f"{folder} has format {found}, and this inductor-trace reads up to {FORMAT}; upgrade it"
+        )
+    return read(folder / MANIFEST, Manifest)
+
+
+def read(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+    except OSError as error:
+        raise TraceError(f"the trace is damaged: {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise TraceError(f"the trace is damaged: {path}: {error}") from error
+
+
+def encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        # A path or an argument that is not UTF-8 reaches Python with lone surrogates.
+        return msgspec.json.encode(_without_surrogates(msgspec.to_builtins(value)))
+
+
+def _without_surrogates(value: object) -> object:
+    if isinstance(value, str):
+        return printable(value)
+    if isinstance(value, dict):
+        return {_without_surrogates(k): _without_surrogates(v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_surrogates(item) for item in value]
+    return value
+
+
+def printable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def write(path: Path, value: object) -> None:
+    write_atomic(path, encode(value))
+
+
+def read_text(path: Path) -> str | None:
+    """An artifact's text with plain line ends, or None if it was not kept."""
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return None
+
+
+def source_path(folder: Path, file: str) -> Path:
+    """Where the copy of a source file is kept. No name in a trace can lead outside the folder."""
+    file = printable(file)
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", re.split(r"[/\\]", file)[-1])[-60:]
+    return folder / SOURCES / f"{hashlib.sha256(file.encode()).hexdigest()[:10]}-{name}"

@@ -1,0 +1,1 @@
+"""The parts of recording that need no torch."""

@@ -1,0 +1,102 @@
+"""Follow torch's structured records, and keep a `Compile` for each frame that they tell of."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from .. import _reasons
+from .._model import Compile, Frame
+from .._stack import function_name, user_frames
+
+# Spans that begin a compile with no frame id: AOTInductor, and direct calls of Inductor.
+_AOT_SPAN = "compile_fx_aot"
+_DIRECT_SPANS = ("create_aot_dispatcher_function", "inductor_compile")
+
+
+@dataclass
+class Context:
+    """A compile, and what its graphs need to know of it."""
+
+    compile: Compile
+    caller: Frame | None = None
+    root_variable: str | None = None
+    pre_grad_graph: str | None = None
+
+    def started(self, stack: Sequence[Frame]) -> None:
+        """`stack` ends with the function to be compiled."""
+        *callers, function = stack
+        self.compile.function = function_name(function.function)
+        self.compile.file, self.compile.line = function.file, function.line
+        self.caller = next(reversed(user_frames(callers)), None)
+
+    def graph_break(self, text: str) -> None:
+        new = _reasons.graph_break(text)
+        known = {(old.file, old.line, old.reason) for old in self.compile.graph_breaks}
+        # Dynamo traces a frame again after a break, and may report it again.
+        if (new.file, new.line, new.reason) not in known:
+            self.compile.graph_breaks.append(new)
+
+    def recompiled(self, guards: str | Sequence[str]) -> None:
+        listed = [guards] if isinstance(guards, str) else guards
+        self.compile.recompile = _reasons.recompile(self.compile, listed, self.caller)
+
+    def inductor_failed(self, error: Exception, blamed: Frame | None) -> None:
+        """`blamed` is the line of the node or kernel that Inductor failed on, if that is known."""
+        metrics = {"fail_type": type(error).__name__, "fail_reason": str(error)}
+        self.compile.failure = _reasons.failure(self.compile, metrics, blamed)
+
+    def ended(self, metrics: Mapping[str, Any]) -> None:
+        compile = self.compile
+        if compile.failure or not metrics.get("fail_type"):
+            return
+        failure = _reasons.failure(compile, metrics, None)
+        if compile.recompile and _is_recompile_limit(failure.error, failure.details):
+            compile.recompile = replace(compile.recompile, hit_limit=True)
+            compile.graph_breaks.clear()
+        elif compile.graph_breaks and failure.error in _GAVE_UP:
+            compile.graph_breaks[-1] = replace(compile.graph_breaks[-1], runs_eager=True)
+        else:
+            compile.failure = failure
+
+
+# What Dynamo raises to itself when it cannot resume after a graph break.
+_GAVE_UP = ("Unsupported", "SkipFrame", "StepUnsupported", "UserError")
+
+
+def _is_recompile_limit(error: str, message: str) -> bool:
+    return "RecompileLimit" in error or "recompile limit" in message.split("\n")[0].lower()
+
+
+class Compiles:
+    """Gives each compile an id of its own: torch's repeat after `torch.compiler.reset()`."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Context] = {}
+        self._taken: Counter[str] = Counter()
+
+    def for_span(self, span: str, frame_id: str | None, now: float) -> Context | None:
+        """The compile that an outermost span belongs to; a backward continues its forward's."""
+        if span == _AOT_SPAN:
+            return self._new("aot", "AOTInductor", now)
+        if frame_id is None:
+            return self.direct(now) if span in _DIRECT_SPANS else None
+        name = frame_id.replace("/", "_").replace("!", "ca")
+        if span != "dynamo" and name in self._latest:
+            return self._latest[name]
+        return self._new(name, "a function first compiled before recording", now)
+
+    def direct(self, now: float) -> Context:
+        return self._latest.get("direct") or self._new("direct", "direct calls of Inductor", now)
+
+    def unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}.{self._taken[name]}"
+
+    def _new(self, name: str, function: str, now: float) -> Context:
+        self._latest[name] = Context(Compile(id=self.unique(name), function=function, started=now))
+        return self._latest[name]

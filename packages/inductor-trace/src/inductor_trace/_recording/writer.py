@@ -1,0 +1,85 @@
+"""Write one process's part of a trace folder, each piece whole or not at all."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import platform
+import shutil
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from .. import _folder
+from .._common.files import folder_lock, write_atomic
+from .._model import Compile, Gap, Graph, Process
+
+
+class Writer:
+    def __init__(self, folder: Path, rank: int | None, torch_version: str, sources: bool) -> None:
+        """Take a name that no other process of the launch has. `rank` is None outside a job."""
+        self._folder = folder
+        self._keep_sources = sources
+        self._copied: set[str] = set()
+        if rank is None:
+            names = (f"p{number}" for number in itertools.count())
+        else:
+            names = (f"rank{rank}" + (f".{n}" if n > 1 else "") for n in itertools.count(1))
+        with folder_lock(folder):
+            name = next(name for name in names if not self._process_path(name).exists())
+            self.process = Process(
+                name=name, rank=rank or 0, torch=torch_version, python=platform.python_version()
+            )
+            _folder.write(self._process_path(name), self.process)
+        self.prefix = "" if name == "p0" else f"{name}-"
+
+    def add_gap(self, gap: Gap) -> None:
+        if gap not in self.process.gaps:
+            self.process.gaps.append(gap)
+            _folder.write(self._process_path(self.process.name), self.process)
+
+    def write_compile(self, compile: Compile) -> None:
+        folder = self.compile_folder(compile.id)
+        if folder.exists():
+            _folder.write(folder / _folder.COMPILE_FILE, compile)
+        else:
+            _write_folder(folder, {_folder.COMPILE_FILE: _folder.encode(compile)})
+        places = (compile, compile.recompile, compile.failure, *compile.graph_breaks)
+        self._copy_sources(place.file for place in places if place and place.file)
+
+    def write_graph(self, graph: Graph, files: Mapping[str, str | bytes]) -> None:
+        self._copy_sources({frame.file for origin in graph.origins for frame in origin.stack})
+        contents = {**files, _folder.GRAPH_FILE: _folder.encode(graph)}
+        _write_folder(self.graph_folder(graph.id), contents)
+
+    def write_times(self, graph_id: str, times: _folder.Times) -> None:
+        _folder.write(self.graph_folder(graph_id) / _folder.TIMES_FILE, times)
+
+    def graph_folder(self, graph_id: str) -> Path:
+        return self._folder / _folder.GRAPHS / graph_id
+
+    def compile_folder(self, compile_id: str) -> Path:
+        return self._folder / _folder.COMPILES / compile_id
+
+    def _process_path(self, name: str) -> Path:
+        return self._folder / _folder.PROCESSES / f"{name}.json"
+
+    def _copy_sources(self, files: Iterable[str]) -> None:
+        if not self._keep_sources:
+            return
+        for file in set(files) - self._copied:
+            self._copied.add(file)
+            # linecache knows a file's declared encoding, and the text of notebook cells.
+            linecache.checkcache(file)
+            if lines := linecache.getlines(file):
+                write_atomic(_folder.source_path(self._folder, file), "".join(lines))
+
+
+def _write_folder(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    temporary = folder.with_name(f".tmp-{uuid.uuid4().hex[:12]}")
+    try:
+        for name, content in files.items():
+            write_atomic(temporary / name, content)
+        temporary.rename(folder)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)

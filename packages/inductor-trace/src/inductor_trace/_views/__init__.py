@@ -1,0 +1,1 @@
+"""Views of a trace. None of them imports torch."""

@@ -1,0 +1,56 @@
+"""A trace as `show --json` prints it: the model, with what the other views derive from it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from .._model import Call, Graph, Trace
+from .advice import findings
+from .totals import Total, Totals, compile_phases
+
+# Bulky, and only of use for drawing. They are in each graph's graph.json.
+_LEFT_OUT = ("steps", "nodes", "origins")
+
+
+def as_json(trace: Trace) -> dict[str, Any]:
+    totals = Totals(trace)
+    return {
+        **msgspec.structs.asdict(trace),
+        "graphs": [_graph(graph) for graph in trace.graphs],
+        "findings": findings(trace, totals),
+        "compile_seconds": dict(compile_phases(trace)),
+        "by_kernel": [
+            {"kernel": total.key[0], "graph": total.key[1], **_sums(total, totals.timed)}
+            | {"gb_per_s": total.gb_per_s, "bound": total.bound}
+            for total in totals.kernels
+        ],
+        "by_line": [
+            {"file": total.key[0], "line": total.key[1], **_sums(total, totals.timed)}
+            for total in totals.lines
+        ],
+        "by_module": [
+            {"module": total.key, **_sums(total, totals.timed)} for total in totals.modules
+        ],
+    }
+
+
+def _graph(graph: Graph) -> dict[str, Any]:
+    fields = {k: v for k, v in msgspec.structs.asdict(graph).items() if k not in _LEFT_OUT}
+    return {**fields, "calls": [call_json(call) for call in graph.calls]}
+
+
+def call_json(call: Call) -> dict[str, Any]:
+    rates = {"gb_per_s": call.gb_per_s, "gflops_per_s": call.gflops_per_s, "bound": call.bound}
+    return msgspec.structs.asdict(call) | rates
+
+
+def _sums(total: Total[Any], timed: bool) -> dict[str, Any]:
+    return {
+        "calls": len(total.parts),
+        "total_us": total.time_us if timed else None,
+        "share": total.share,
+        "bytes": None if total.bytes is None else round(total.bytes),
+        "flops": None if total.flops is None else round(total.flops),
+    }

@@ -1,0 +1,63 @@
+"""Write the views that are files: the diagrams, and the report that holds them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import graphviz
+from filelock import FileLock
+
+from .. import _folder
+from .._common.files import write_atomic
+from .._load import load
+from . import diagrams
+from .diagrams import Part
+from .report import Drawing, render_report
+from .words import Places
+
+_NO_DOT = "Graphviz's dot program is not installed, so the diagrams are only written as .dot files"
+
+
+def write_views(folder: Path, everything: bool = False) -> list[str]:
+    """Return what the user should be told. `everything` includes views that were switched off."""
+    options = _folder.read_manifest(folder).options
+    skip = frozenset() if everything else options.skip
+    # Not the folder's own lock: a rank that starts late must not wait for another's layout.
+    with FileLock(folder / ".views.lock"):
+        trace = load(folder)
+        places = Places(trace, folder)
+        makers = {diagrams.SCHEDULER: diagrams.scheduler_parts, diagrams.FX: diagrams.fx_parts}
+        parts = [
+            (graph.id, part)
+            for graph in trace.graphs
+            for name, make in makers.items()
+            if name not in skip
+            for part in make(graph, places)
+        ]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            drawings = list(pool.map(lambda item: _draw(folder, *item), parts))
+        if "report" not in skip:
+            write_atomic(folder / _folder.REPORT, render_report(trace, folder, places, drawings))
+    return list(dict.fromkeys(drawing.problem for drawing in drawings if drawing.problem))
+
+
+def _draw(folder: Path, graph_id: str, part: Part) -> Drawing:
+    dot_file = folder / _folder.GRAPHS / graph_id / f"{part.stem}.dot"
+    svg_file = dot_file.with_suffix(".svg")
+    if _folder.read_text(dot_file) != part.source:
+        svg_file.unlink(missing_ok=True)
+        write_atomic(dot_file, part.source)
+    if svg := _folder.read_text(svg_file):
+        return Drawing(graph_id, part, svg)
+    if shutil.which("dot") is None:
+        return Drawing(graph_id, part, problem=_NO_DOT)
+    try:
+        svg = graphviz.pipe_string("dot", "svg", part.source, encoding="utf-8", quiet=True)
+    except (graphviz.CalledProcessError, graphviz.ExecutableNotFound, OSError) as error:
+        reason = str(getattr(error, "stderr", None) or error).strip().split("\n")[0]
+        return Drawing(graph_id, part, problem=f"dot could not lay out a diagram: {reason}")
+    write_atomic(svg_file, svg)
+    return Drawing(graph_id, part, svg)

@@ -1,0 +1,212 @@
+"""One self-contained page.
+
+The page is a fixed shell and script. All of the trace travels as gzipped JSON in base64, which no
+text of the user's can break out of, and a graph's code and diagrams are unpacked only when shown.
+"""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from .. import _folder
+from .._model import Call, Graph, Source, Trace
+from . import words
+from .advice import findings
+from .diagrams import STYLES, Part
+from .terminal import missing_part
+from .totals import Total, Totals, compile_phases
+from .words import Places
+
+_SCRIPTS = (
+    "dom.js",
+    "listing.js",
+    "summary.js",
+    "kernels.js",
+    "explore.js",
+    "diagrams.js",
+    "main.js",
+)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    graph_id: str
+    part: Part
+    svg: str | None = None
+    problem: str | None = None
+
+
+def render_report(trace: Trace, folder: Path, places: Places, drawings: Sequence[Drawing]) -> str:
+    data = _Data(trace, places)
+    blobs: dict[str, object] = {"trace": data.overview(drawings)}
+    for index, graph in enumerate(trace.graphs):
+        blobs[f"graph-{index}"] = data.listings(graph, folder / _folder.GRAPHS / graph.id)
+    for index, drawing in enumerate(drawings):
+        if drawing.svg:
+            blobs[f"drawing-{index}"] = drawing.svg
+    page = resources.files(__package__) / "page"
+    script = "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS)
+    template = jinja2.Environment(autoescape=True).from_string(
+        (page / "report.html").read_text("utf-8")
+    )
+    return template.render(
+        command=shlex.join(trace.command),
+        style=(page / "report.css").read_text("utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        blobs={name: _pack(value) for name, value in blobs.items()},
+    )
+
+
+def _pack(value: object) -> str:
+    return base64.b64encode(gzip.compress(_folder.encode(value), 6, mtime=0)).decode()
+
+
+class _Data:
+    """A call is named by its index in the whole trace, and a file by its index in `files`."""
+
+    def __init__(self, trace: Trace, places: Places) -> None:
+        self._trace, self._places = trace, places
+        self._totals = Totals(trace)
+        self._files = {file: index for index, file in enumerate(places.files)}
+        self._graphs = {graph.id: index for index, graph in enumerate(trace.graphs)}
+        calls = (call for graph in trace.graphs for call in graph.calls)
+        self._calls = {id(call): index for index, call in enumerate(calls)}
+
+    def overview(self, drawings: Sequence[Drawing]) -> dict[str, Any]:
+        trace, totals, places = self._trace, self._totals, self._places
+        notes = [missing_part(trace, totals)]
+        if ending := words.ending(trace.exit_code):
+            notes.append(f"This is what had finished when {ending}.")
+        gaps = [(gap.part, gap.reason) for gap in trace.gaps]
+        gaps += dict.fromkeys(("diagrams", d.problem) for d in drawings if d.problem)
+        return {
+            "timed": totals.timed,
+            "whole": totals.whole,
+            "notes": list(filter(None, notes)),
+            "gaps": gaps,
+            "processes": trace.processes,
+            "files": [
+                {"path": file, "name": places.name(file), "lines": places.lines(file)}
+                for file in places.files
+            ],
+            "findings": findings(trace, totals),
+            "breaks": trace.graph_breaks,
+            "recompiles": trace.recompiles,
+            "failures": trace.failures,
+            "compiles": [
+                {"seconds": c.seconds, "name": ".".join(filter(None, (c.module, c.function)))}
+                | {"id": c.id, "file": c.file, "line": c.line, "graphs": c.graphs}
+                for c in trace.compiles
+            ],
+            "phases": compile_phases(trace),
+            "graphs": [self._graph(graph) for graph in trace.graphs],
+            "calls": [self._call(graph, call) for graph in trace.graphs for call in graph.calls],
+            "kernels": [self._total(total, total.key[0]) for total in totals.kernels],
+            "lines": [self._total(t, (self._files.get(t.key[0]), t.key[1])) for t in totals.lines],
+            "modules": [self._total(total, total.key) for total in totals.modules],
+            "layers": [self._total(total, total.key) for total in totals.layers],
+            "handovers": [
+                {"graph": self._graphs[group.graph.id], "count": group.count, "bytes": group.bytes}
+                | {"pair": group.graph.unfused.index(group.example)}
+                for group in totals.handovers
+            ],
+            "legend": {kind: style.get("fillcolor") for kind, style in STYLES.items()},
+            "drawings": [
+                {
+                    "graph": self._graphs[d.graph_id],
+                    "diagram": d.part.diagram,
+                    "calls": d.part.calls,
+                }
+                | {"number": d.part.number, "problem": d.problem}
+                for d in drawings
+            ],
+        }
+
+    def listings(self, graph: Graph, folder: Path) -> dict[str, Any]:
+        return {
+            "graph": _folder.read_text(folder / "fx_graph_transformed.py"),
+            "code": _folder.read_text(folder / graph.code_file),
+            "stacks": [[(self._files[f.file], f.line) for f in o.stack] for o in graph.origins],
+            "origins": {node.name: node.origins for node in graph.nodes},
+            "calls": [call.nodes for call in graph.calls],
+        }
+
+    def _graph(self, graph: Graph) -> dict[str, Any]:
+        origins = {node.name: node.origins for node in graph.nodes}
+
+        def lines(call: Call) -> list[tuple[int, int]]:
+            indices = {index for name in call.nodes for index in origins.get(name, ())}
+            stacks = (graph.origins[index].stack for index in indices)
+            return sorted({(self._files[f.file], f.line) for stack in stacks for f in stack})
+
+        return {
+            "id": graph.id,
+            "kind": graph.kind,
+            "cached": graph.cached,
+            "failed": graph.failed,
+            "runs": graph.runs,
+            "codeFile": graph.code_file,
+            "callLines": [lines(call) for call in graph.calls],
+            "autotuning": [
+                {"op": a.op, "inputs": a.inputs, "choices": a.choices}
+                | {"source": self._source(graph, a.source)}
+                for a in graph.autotuning
+            ],
+            "unfused": [
+                {"first": u.first, "second": u.second, "cause": u.cause, "reason": u.reason}
+                | {"logged": u.logged, "bytes": u.bytes}
+                | {"from": self._source(graph, u.first_source)}
+                | {"to": self._source(graph, u.second_source)}
+                for u in graph.unfused
+            ],
+        }
+
+    def _call(self, graph: Graph, call: Call) -> dict[str, Any]:
+        return {
+            "graph": self._graphs[graph.id],
+            "kernel": call.kernel,
+            "kind": call.kind,
+            "codeLine": call.code_line,
+            "sources": [self._source(graph, source) for source in call.sources],
+            "cost": self._totals.cost(call),
+            "time": call.time_us,
+            "runs": call.runs,
+            "bytes": call.bytes,
+            "flops": call.flops,
+            "gb": call.gb_per_s,
+            "gflops": call.gflops_per_s,
+            "bound": call.bound,
+        }
+
+    def _source(self, graph: Graph, source: Source | None) -> dict[str, Any] | None:
+        return source and {
+            "file": self._files.get(source.file),
+            "line": source.line,
+            "module": self._totals.module_name(graph, source.module),
+            "share": source.share,
+            "inferred": source.inferred,
+        }
+
+    def _total(self, total: Total[Any], key: object) -> dict[str, Any]:
+        return {
+            "key": key,
+            "cost": total.cost,
+            "bytes": total.bytes,
+            "flops": total.flops,
+            "gb": total.gb_per_s,
+            "gflops": total.gflops_per_s,
+            "bound": total.bound,
+            "backward": total.share_of("backward"),
+            "calls": [self._calls[id(call)] for _, _, call in total.parts],
+        }
