@@ -1,5 +1,6 @@
 """Settings shared by the tests of every package."""
 
+import logging
 import os
 
 import pytest
@@ -11,6 +12,14 @@ settings.load_profile("seeded")
 
 # The suite runs on several workers already; a compile pool in each would only add start-up time.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    # With pytest's handler on this logger, torch would print each graph a dozen times.
+    logger = logging.getLogger("torch.__trace")
+    logger.handlers = [h for h in logger.handlers if not type(h).__module__.startswith("_pytest")]
+    return (yield)
 
 
 def pytest_runtest_setup(item):

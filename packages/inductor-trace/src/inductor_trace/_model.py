@@ -23,6 +23,10 @@ class Frame(Struct, frozen=True):
     function: str
 
 
+CALLER = Frame("", 0, "")
+"""While recording, stands for the line that called a model made only of torch's own modules."""
+
+
 class Source(Struct, frozen=True):
     """A line of the user's, and its estimated share of a call's work."""
 

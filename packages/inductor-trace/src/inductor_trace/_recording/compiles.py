@@ -26,6 +26,7 @@ class Context:
     caller: Frame | None = None
     root_variable: str | None = None
     pre_grad_graph: str | None = None
+    failed_guards: Sequence[str] | None = None
 
     def started(self, stack: Sequence[Frame]) -> None:
         """`stack` ends with the function to be compiled."""
@@ -33,6 +34,8 @@ class Context:
         self.compile.function = function_name(function.function)
         self.compile.file, self.compile.line = function.file, function.line
         self.caller = next(reversed(user_frames(callers)), None)
+        if self.failed_guards is not None:  # Some versions of torch tell of those first.
+            self.recompiled(self.failed_guards)
 
     def graph_break(self, text: str) -> None:
         new = _reasons.graph_break(text)
@@ -42,8 +45,8 @@ class Context:
             self.compile.graph_breaks.append(new)
 
     def recompiled(self, guards: str | Sequence[str]) -> None:
-        listed = [guards] if isinstance(guards, str) else guards
-        self.compile.recompile = _reasons.recompile(self.compile, listed, self.caller)
+        self.failed_guards = [guards] if isinstance(guards, str) else guards
+        self.compile.recompile = _reasons.recompile(self.compile, self.failed_guards, self.caller)
 
     def inductor_failed(self, error: Exception, blamed: Frame | None) -> None:
         """`blamed` is the line of the node or kernel that Inductor failed on, if that is known."""
@@ -52,6 +55,9 @@ class Context:
 
     def ended(self, metrics: Mapping[str, Any]) -> None:
         compile = self.compile
+        if compile.file is None and metrics.get("co_filename"):  # It ended before tracing began.
+            place = metrics["co_filename"], metrics.get("co_firstlineno") or 0
+            self.started([Frame(*place, metrics.get("co_name") or "")])
         if compile.failure or not metrics.get("fail_type"):
             return
         failure = _reasons.failure(compile, metrics, None)

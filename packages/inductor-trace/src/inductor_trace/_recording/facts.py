@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._folder import encode
-from .._model import Gap, Graph, Source
+from .._model import CALLER, Frame, Gap, Graph, Origin, Source
 
 PROVENANCE_FILE = "inductor_provenance_tracking_node_mappings.json"
 
@@ -43,16 +43,25 @@ class Facts(Struct):
         return msgspec.json.decode(zlib.decompress(data), type=Facts)
 
 
-def rooted(graph: Graph, variable: str | None) -> Graph:
-    """Make module paths start inside `variable`, as those of `named_modules()` do."""
-    if variable is None:
-        return graph
+def placed(graph: Graph, variable: str | None, caller: Frame) -> Graph:
+    """Add what a cached graph cannot know: the line that called it, and where module paths start.
+
+    Paths then start inside `variable`, as those of `named_modules()` do.
+    """
 
     def path(module: str) -> str:
-        return "" if module == variable else module.removeprefix(variable + ".")
+        return "" if module == variable else module.removeprefix(f"{variable}.")
+
+    def inside(module: str | None) -> str | None:
+        return module if variable is None else path(module or "")
 
     def source(old: Source) -> Source:
-        return replace(old, module=path(old.module or ""))
+        place = old if old.file else caller
+        return replace(old, file=place.file, line=place.line, module=inside(old.module))
+
+    def origin(old: Origin) -> Origin:
+        stack = (caller,) if old.stack == (CALLER,) else old.stack
+        return replace(old, stack=stack, module=inside(old.module))
 
     def maybe(old: Source | None) -> Source | None:
         return source(old) if old else None
@@ -75,7 +84,7 @@ def rooted(graph: Graph, variable: str | None) -> Graph:
         ),
         autotuning=tuple(replace(item, source=maybe(item.source)) for item in graph.autotuning),
         steps=tuple(replace(step, source=maybe(step.source)) for step in graph.steps),
-        origins=tuple(replace(o, module=path(o.module or "")) for o in graph.origins),
+        origins=tuple(map(origin, graph.origins)),
     )
 
 

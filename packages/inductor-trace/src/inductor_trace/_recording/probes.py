@@ -47,12 +47,12 @@ class _Inserter(ast.NodeTransformer):
     def __init__(self, lines: Mapping[int, int]) -> None:
         self._lines = dict(lines)
 
-    def _wrap(self, statement: ast.stmt) -> ast.stmt:
-        if statement.lineno not in self._lines:
-            return statement
-        number = ast.Constant(self._lines.pop(statement.lineno))
+    def _wrap(self, node: ast.stmt) -> ast.stmt:
+        if node.lineno not in self._lines:
+            return node
+        number = ast.Constant(self._lines.pop(node.lineno))
         probe = ast.withitem(ast.Call(ast.Name(_PROBE, ast.Load()), [number], []))
-        return ast.copy_location(ast.With([probe], [statement]), statement)
+        return ast.copy_location(ast.With([probe], [node]), node)
 
     visit_Expr = visit_Assign = _wrap
 

@@ -17,12 +17,14 @@ from msgspec.structs import replace
 
 from .._common.files import replacing, write_atomic
 from .._folder import Options
-from .._model import Gap, Graph
+from .._model import Frame, Gap, Graph
 from .._phases import RECORDING, PhaseClock
 from .._reasons import one_line
 from .compiles import Compiles, Context
-from .facts import Facts, artifact_files, rooted
+from .facts import Facts, artifact_files, placed
 from .writer import Writer
+
+_UNKNOWN_CALLER = Frame("<torch.nn>", 0, "")
 
 
 @dataclass
@@ -138,7 +140,7 @@ class Session:
             compile = context.compile
             compile.finished = compile.finished or activity.context is None
             graph = replace(
-                rooted(facts.graph, context.root_variable),
+                placed(facts.graph, context.root_variable, context.caller or _UNKNOWN_CALLER),
                 id=self._compiles.unique(f"{compile.id}-{facts.graph.kind}"),
                 rank=compile.rank,
                 compile_id=compile.id,

@@ -57,7 +57,7 @@ class Attribution:
         origins = [n for n in leaf.node.get_origins() if n.op != "output"]
         work = sorted((n for n in origins if n.op == "call_function"), key=self._position)
         if leaf.is_extern() or leaf.is_template():
-            own = getattr(leaf.node, "fx_node", None)
+            own: Any = getattr(leaf.node, "fx_node", None)
             ends = nodes = [own] if own in work else work[-1:]
         else:
             members = set(work)

@@ -230,6 +230,8 @@ class Recorder:
     def _generate_code(self, generate: Original, graph: Any) -> Any:
         if (build := self._thread.build) is None:
             return generate(graph)
+        if hasattr(graph, "parent"):  # A branch or loop body: its code goes into its parent's.
+            return generate(graph)
         outer = build.generating
         own = build.generating = graph.module is build.gm and not graph.fx_wrapper
         if own:
@@ -240,7 +242,7 @@ class Recorder:
             build.generating = outer
         if own:
             with self.session.work(_CALLS):
-                build.end_code(*result, cpp=graph.cpp_wrapper)
+                build.end_code(result[0], result[1], cpp=graph.cpp_wrapper)
         return result
 
     def _run_scheduler(self, generate: Original, scheduler: Any) -> Any:
@@ -275,7 +277,11 @@ class Recorder:
         log(why, reason, *args)
         if build := self._generating:
             with build.guard("fusion reasons"):
-                build.refusals[why.name1, why.name2] = reason % args if args else reason
+                if hasattr(why, "name1"):
+                    pair = why.name1, why.name2
+                else:  # From torch 2.16.
+                    pair = why.node1.get_name(), why.node2.get_name()
+                build.refusals[pair] = reason % args if args else reason
 
     def _print_ir(self, name: str, log: Original, nodes: Any) -> None:
         log(nodes)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._model import Node, Origin
+from .._model import CALLER, Node, Origin
 from .._stack import module_path, parse_frames, user_frames
 from .attribution import weight_of
 
@@ -59,8 +59,6 @@ def stamp(gm: fx.GraphModule) -> None:
 def _from_metadata(node: fx.Node, pre_grad_id: int | None) -> Stamp | None:
     if not (stack := node.meta.get("stack_trace")):
         return None
-    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    module = str(list(modules.values())[-1][0]) if modules else None
     pre_grad, sources = [], list(node.meta.get("from_node", ()))
     while sources:
         source = sources.pop()
@@ -68,7 +66,12 @@ def _from_metadata(node: fx.Node, pre_grad_id: int | None) -> Stamp | None:
             pre_grad.append(source.name)
         else:
             sources += source.from_node
-    return stack, module, tuple(dict.fromkeys(pre_grad))
+    return stack, _module(node), tuple(dict.fromkeys(pre_grad))
+
+
+def _module(node: fx.Node) -> str | None:
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return str(list(modules.values())[-1][0]) if modules else None
 
 
 def _completed_from_forward(
@@ -93,7 +96,8 @@ def inherit(old: fx.Node, new: fx.Node, is_new: bool) -> None:
     """
     if not old.meta.get(_KEY):
         return
-    made, pending = {}, [new]
+    made: dict[fx.Node, None] = {}
+    pending = [new]
     while pending:
         node = pending.pop()
         copied = node is new and is_new and node.meta.get(_KEY) is old.meta[_KEY]
@@ -140,12 +144,8 @@ def fingerprint(gm: fx.GraphModule) -> str:
     digest = hashlib.sha256()
     for _, graph in graphs_of(gm):
         for node in graph.nodes:
-            found = node.meta.get(_KEY) or _from_metadata(node, None)
-            digest.update(
-                repr((node.name, found, node.meta.get(_ABSORBED))).encode(
-                    "utf-8", "backslashreplace"
-                )
-            )
+            found = node.meta.get(_KEY) or _from_metadata(node, None) or _module(node)
+            digest.update(ascii((node.name, found, node.meta.get(_ABSORBED))).encode())
     return digest.hexdigest()
 
 
@@ -202,6 +202,16 @@ class NodeTable:
         origins.update(
             (node, self._parse(node.meta.get(_KEY) or _from_metadata(node, None))) for node in nodes
         )
+        self._borrow(nodes)
+        # Dynamo keeps no stack inside torch's own modules, as in a bare `nn.Sequential`.
+        bare = {node: path for node in nodes if origins[node] is None and (path := _module(node))}
+        if bare:
+            for node, path in bare.items():
+                origins[node] = Origin((CALLER,), module_path(path), inferred=True)
+            self._borrow(nodes)
+
+    def _borrow(self, nodes: list[fx.Node]) -> None:
+        origins = self._origins
 
         def borrow(node: fx.Node, neighbours: list[fx.Node]) -> None:
             if origins[node] is None and (

@@ -8,6 +8,7 @@ compile. So the function that emits them is wrapped instead, and only these few 
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,8 @@ def _compile_record(
     payload: Callable[[], Any],
 ) -> None:
     if name == "dynamo_start":
-        context.started(_frames(metadata()["stack"]))
+        # The record's own stack can leave out the line that made the call.
+        context.started([*_callers(), _frame(metadata()["stack"][-1])])
         session.save_compile(context)
     elif name == "dynamo_graph_break_reason":
         context.graph_break(payload())
@@ -84,9 +86,14 @@ def _span(session: Session, event: dict[str, Any]) -> None:
         session.begin_span(event["name"], None if frame_id == "None" else frame_id, now)
 
 
-def _frames(stack: list[dict[str, Any]]) -> list[Frame]:
+def _callers() -> list[Frame]:
+    stack = reversed(list(traceback.walk_stack(None)))
+    return [Frame(at.f_code.co_filename, line or 0, at.f_code.co_name) for at, line in stack]
+
+
+def _frame(frame: dict[str, Any]) -> Frame:
     files = {number: name for name, number in torch._logging.structured.INTERN_TABLE.items()}
-    return [Frame(files[frame["filename"]], frame["line"] or 0, frame["name"]) for frame in stack]
+    return Frame(files[frame["filename"]], frame["line"] or 0, frame["name"])
 
 
 def _root_module() -> tuple[str | None, str | None]:

@@ -140,7 +140,9 @@ class Schedule:
                 continue
             links: dict[int, tuple[Any, Any, Any]] = {}
             for reader, dep, source, writer in self._reads_through_plumbing(self._nodes[index]):
-                links.setdefault(source, (writer, reader, dep))
+                # Of several reads, one by an index tensor is what rules fusion out for certain.
+                if source not in links or _is_indirect(dep):
+                    links[source] = writer, reader, dep
             for source, link in links.items():
                 linked.add((self.stages[source].work, stage.work))
                 yield self._boundary(source, index, *link, logged)
@@ -260,7 +262,7 @@ class Schedule:
             return "plain"
         if dep.name not in writer.get_buffer_names():
             return "joined"
-        if dep.is_indirect():
+        if _is_indirect(dep):
             return "indirect"
         touched = self._sizes.value(costs.elements(dep, reader, self._graph))
         whole = self._sizes.value(costs.buffer_elements(dep.name, self._graph))
@@ -278,11 +280,14 @@ class Schedule:
             )
         device = leaf.get_device()
         loop = ""
-        if _kind(leaf) == "compute":
-            loop = f"[{', '.join(map(str, leaf.node.data.get_size()))}]"
-            if leaf.is_reduction():
-                loop += f" x [{', '.join(map(str, leaf.node.data.get_reduction_size()))}]"
         weights = self._sum([leaf])
+        if _kind(leaf) == "compute":
+            sizes = [leaf.node.data.get_size()]
+            if leaf.is_reduction():
+                sizes = [*filter(None, sizes), leaf.node.data.get_reduction_size()]
+                # It is named after its last operator, which is the one that reduces.
+                weights = dict([item for item in weights.items() if item[1]][-1:])
+            loop = " x ".join(f"[{', '.join(map(str, size))}]" for size in sizes)
         names = operators(weights, own_names=leaf.is_extern())
         return Side(
             kind=stage.kind,
@@ -301,6 +306,10 @@ def operators(weights: Weights, own_names: bool = False) -> tuple[str, ...]:
             name = target_name(node.target) if own_names else operator_name(node)
             totals[name] += weight  # type: ignore[assignment]
     return tuple(name for name, _ in totals.most_common())
+
+
+def _is_indirect(dep: Any) -> bool:
+    return type(dep).__name__ == "MemoryDep" and dep.is_indirect()
 
 
 def _computes(node: fx.Node) -> bool:

@@ -48,7 +48,8 @@ class _Stopwatch:
 
 
 class _Thread(threading.local):
-    probe: Probe = staticmethod(nullcontext)
+    def __init__(self) -> None:
+        self.probe: Probe = nullcontext
 
 
 # Two graphs with the same code can share a module, so a probe must ask which one is running.
@@ -94,15 +95,16 @@ class Timing:
             patches.on_undo(add_probes(namespace, compiled.source_code, lines, _probe))
 
     def run_graph(self, call: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
-        known, tally = self._graphs.get(id(compiled), (lambda: None, None))
-        if known() is not compiled or tally is None:
+        known, tally = self._graphs.get(id(compiled), (None, None))
+        if known is None or tally is None or id(known()) != id(compiled):
             self._session.gap(_PART, "a graph ran that was compiled before recording began")
             return call(compiled, inputs)
         sizes = self._sizes(tally, inputs)
         devices = {device for device in tally.devices if device not in (None, "cpu")}
         samples: Samples | None
-        if not devices and tally.range_prefix is None:
-            samples = clocked = []
+        if _has_clocks(tally):
+            clocked: Samples = []
+            samples = clocked
             with _probing(lambda number: _Stopwatch(clocked, number)):
                 result = call(compiled, inputs)
         elif devices and compiled.fx_kwargs.get("cudagraphs"):
@@ -184,6 +186,10 @@ class Timing:
     def _save(self, tally: Tally) -> None:
         with self._session.guard(_PART):
             self._session.writer.write_times(tally.graph_id, tally.take_times())
+
+
+def _has_clocks(tally: Tally) -> bool:
+    return tally.range_prefix is None and set(tally.devices) <= {None, "cpu"}
 
 
 def _samples(events: list[Any], tally: Tally) -> Samples | None:

@@ -190,7 +190,9 @@ class _Data:
         }
 
     def _source(self, graph: Graph, source: Source | None) -> dict[str, Any] | None:
-        return source and {
+        if source is None:
+            return None
+        return {
             "file": self._files.get(source.file),
             "line": source.line,
             "module": self._totals.module_name(graph, source.module),

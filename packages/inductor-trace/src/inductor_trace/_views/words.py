@@ -63,8 +63,8 @@ class Places:
         self._folder = folder
         self._lines: dict[str, list[str] | None] = {}
         files = [f.file for graph in trace.graphs for o in graph.origins for f in o.stack]
-        events = (*trace.graph_breaks, *trace.recompiles, *trace.failures, *trace.compiles)
-        files += [event.file for event in events if event.file]
+        for events in (trace.graph_breaks, trace.recompiles, trace.failures, trace.compiles):
+            files += [event.file for event in events if event.file]
         self.files = list(dict.fromkeys(files))
         endings = {file: _endings(file) for file in self.files}
         uses = Counter(end for ends in endings.values() for end in ends)

@@ -1,0 +1,176 @@
+"""The page, in Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from .support import cli, line_of, need
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = need("chromium", "chromium-browser", "google-chrome")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Opens a copy of a report alone in a folder. No error and no other request may follow."""
+    context = browser.new_context(offline=True, viewport={"width": 1400, "height": 900})
+    page = context.new_page()
+    problems, requests = [], []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def run(folder):
+        shutil.copy(folder / "report.html", tmp_path / "alone.html")
+        page.goto((tmp_path / "alone.html").as_uri())
+        page.wait_for_selector("body[data-ready]")
+        return page
+
+    run.problems = problems
+    yield run
+    assert page.evaluate("window.hacked") is None
+    context.close()
+    assert problems == []
+    assert [url for url in requests if not url.startswith("data:")] == [
+        (tmp_path / "alone.html").as_uri()
+    ]
+
+
+@pytest.fixture
+def page(open_report, training):
+    return open_report(training.folder)
+
+
+def main(page, pane):
+    return page.locator(f"#pane-{pane} .row.main").first
+
+
+def test_the_summary_leads_to_the_line(page):
+    expect(page.locator(".finding").first).to_contain_text("of kernel time")
+    expect(page.locator(".card", has_text="Not fused")).to_contain_text("call into a library")
+    page.locator(".finding a").first.click()
+    expect(main(page, "code")).to_contain_text("(")
+    page.go_back()
+    expect(page.locator("#view-summary")).to_be_visible()
+
+
+def test_kernels_sort_and_filter(page, training):
+    page.click("nav >> text=Kernels")
+    page.get_by_role("button", name="Call", exact=True).click()
+    first = page.locator("#view-kernels tbody tr td:first-child")
+    count = sum(len(graph.calls) for graph in training.trace.graphs)
+    page.click("th >> text='#'")
+    assert first.all_inner_texts() == [str(n) for n in range(count, 0, -1)]
+    page.click("th >> text='#'")
+    assert first.all_inner_texts() == [str(n) for n in range(1, count + 1)]
+    page.get_by_label("Filter").fill("blocks.0.UP")
+    expect(first).to_have_count(2)
+    page.get_by_label("Filter").fill("")
+    for grouping, cell in [
+        ("Line", "self.up(x)"),
+        ("Module", "blocks.1.down"),
+        ("Kernel", "kernels.mm"),
+    ]:
+        page.get_by_role("button", name=grouping, exact=True).click()
+        expect(page.locator("#view-kernels tbody")).to_contain_text(cell)
+
+
+def test_a_click_in_any_pane_highlights_the_other_two(page, training):
+    page.click("nav >> text=Source")
+    page.get_by_label("Graph").select_option("0")
+    page.click(f"#pane-source [data-line='{line_of(training.script, 'gate')}'] .gutter")
+    expect(main(page, "graph")).to_contain_text("aten.erf(")
+    expect(main(page, "code")).to_contain_text("cpp_fused_erf")
+    expect(page.locator("#call")).to_contain_text("4 calls selected")
+
+    page.locator("#pane-graph .row.live", has_text="aten.tanh(").first.locator(".gutter").click()
+    expect(main(page, "source")).to_contain_text("narrow.tanh()")
+    expect(page.locator("#call")).to_contain_text("tanh")
+
+    page.locator("#pane-code .row.live", has_text="extern_kernels.mm").first.locator(
+        ".gutter"
+    ).click()
+    expect(main(page, "graph")).to_contain_text("aten.mm(")
+    expect(main(page, "source")).to_contain_text("self.")
+    expect(page.locator("#selection")).to_contain_text("call into a library")
+
+
+def test_a_line_leads_to_its_backward(page):
+    page.get_by_label("Search").fill("wide.erf")
+    page.locator("#results a").first.click()
+    page.locator("#call tr", has_text="backward").first.click()
+    expect(page.get_by_label("Graph")).to_have_value("1")
+    expect(page.locator("#pane-graph .row.main", has_text="aten.exp(")).to_be_visible()
+
+
+def test_search_finds_kernels_modules_and_generated_code(page):
+    search, results = page.get_by_label("Search"), page.locator("#results")
+    search.fill("no such thing (")
+    expect(results).to_contain_text("Nothing matches")
+    search.fill("blocks.1.down")
+    expect(results).to_contain_text("Modules")
+    search.fill("fused_erf")
+    expect(results).to_contain_text("Kernels")
+    search.fill("args.clear")
+    expect(results).to_contain_text("Generated code")
+    search.press("Enter")
+    expect(main(page, "code")).to_contain_text("args.clear()")
+
+
+def test_source_text_stays_text(page):
+    page.click("nav >> text=Source")
+    expect(page.locator("#pane-source")).to_contain_text(
+        '</script><img src=x onerror="window.hacked=1">'
+    )
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_diagrams_open_their_kernels(page):
+    need("dot")
+    page.click("nav >> text=Diagrams")
+    expect(page.locator("#drawing svg")).to_contain_text("compute: erf")
+    page.click("text=FX graph by kernel")
+    page.locator("#drawing text", has_text="aten.erf").first.click()
+    expect(main(page, "source")).to_contain_text("wide.erf()")
+
+
+def test_a_tampered_diagram_and_missing_files_do_no_harm(open_report, copy):
+    evil = '<svg xmlns="http://www.w3.org/2000/svg" onload="window.hacked=1"><script>window.hacked=1</script><text>odd</text></svg>'  # noqa: E501
+    (copy / "graphs/0_0-forward/graph_diagram.svg").write_text(evil)
+    shutil.rmtree(copy / "sources")
+    for path in copy.glob("graphs/*/*.py"):
+        path.unlink()
+    cli("report", copy)
+    page = open_report(copy)
+    page.click("nav >> text=Diagrams")
+    expect(page.locator("#drawing svg")).to_have_text("odd")
+    page.click("nav >> text=Source")
+    expect(page.locator(".listing p:visible", has_text="not in the trace")).to_have_count(3)
+    # The browser tells that it has blocked the script.
+    open_report.problems[:] = [p for p in open_report.problems if "Security Policy" not in str(p)]
+
+
+def test_a_trace_with_only_a_graph_break(open_report, traced):
+    import torch
+
+    def f(x):
+        print(end="")
+        return x + 1
+
+    traced(lambda: torch.compile(f, backend="eager")(torch.ones(1)))
+    page = open_report(traced.folder)
+    expect(page.locator("#view-summary")).to_contain_text("No graph reached Inductor")
+    for view in ("Kernels", "Source", "Diagrams", "Summary"):
+        page.click(f"nav >> text={view}")
+    page.locator(".finding a").click()
+    expect(main(page, "source")).to_contain_text('print(end="")')
