@@ -1,0 +1,146 @@
+"""`compile`, `restore` and `report`: automatic regions for a whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from . import _find
+from ._block import Block
+from ._find import Selector
+from ._forward import StepStart, installed_in
+from ._group import Group
+from ._report import Report, build_report
+from ._torch import frames
+from ._warning import warn
+
+Model = TypeVar("Model", bound=nn.Module)
+Settings = Mapping[str, Any]
+Blocks = Selector | Iterable[Selector] | Mapping[Selector, Settings]
+
+
+def compile(
+    model: Model, *, blocks: Blocks | None = None, rest: bool = False, **settings: Any
+) -> Model:
+    """Make the model's repeated blocks share compiled code, in place, and return the model.
+
+    Compiling happens at the first calls. Calling this again replaces the earlier settings.
+
+    Args:
+        model: Any module.
+        blocks: The blocks, if they should not be found by structure: module classes, class names
+            or paths such as `"model.layers.*"`. A dict gives each its own settings, over the
+            common ones; where two keys name one module, the later wins.
+        rest: Whether to compile the modules outside the blocks too.
+        **settings: Those of `torch.compile`: `backend`, `mode`, `options`, `dynamic`, `fullgraph`.
+    """
+    _check_model(model)
+    chosen: dict[str, tuple[nn.Module, Settings]]
+    if blocks is None:
+        chosen = {path: (m, settings) for path, m in _find.repeated_blocks(model).items()}
+    else:
+        chosen = _named(model, blocks, settings)
+    if not chosen:
+        warn(
+            f"{_find.class_name(model)} has no repeated blocks, so it is compiled as one region. "
+            "If it has some, name them with blocks=."
+        )
+        chosen = {p: (m, settings) for p, m in _find.callable_parts("", model, ()).items()}
+    elif rest:
+        others = _find.other_modules(model, [module for module, _ in chosen.values()])
+        chosen |= {path: (module, settings) for path, module in others.items()}
+    alike = _sort_into_groups(chosen.values())
+    for _, own in alike:
+        frames.check_settings(own)
+
+    # Nothing below can fail, so a mistake above leaves the model as it was.
+    restore(model)
+    for modules, own in alike:
+        _install(modules, own)
+    if any(frames.inductor_flag(own, "triton.cudagraphs") for _, own in alike):
+        StepStart(model).install()
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `compile`, and return the model. A model that is not compiled is left as it is."""
+    _check_model(model)
+    forwards = [forward for _, forward in installed_in(model)]
+    for forward in sorted(forwards, key=lambda forward: not isinstance(forward, StepStart)):
+        forward.remove()
+    return model
+
+
+def report(model: nn.Module) -> Report:
+    """Each group of blocks: its members, its compiles, and which calls ran compiled."""
+    _check_model(model)
+    blocks = [(path, block) for path, block in installed_in(model) if isinstance(block, Block)]
+    if not blocks:
+        raise ValueError(
+            f"this {_find.class_name(model)} has no regions: call regional_inductor.compile on it"
+        )
+    return build_report(blocks)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a torch.nn.Module, not {type(model).__name__}. For a function, mark its "
+            "parts with regional_inductor.region"
+        )
+
+
+def _named(
+    model: nn.Module, blocks: Blocks, common: Settings
+) -> dict[str, tuple[nn.Module, Settings]]:
+    if isinstance(blocks, Mapping):
+        selections = list(blocks.items())
+    elif isinstance(blocks, Iterable) and not isinstance(blocks, str | nn.Module):
+        selections = [(selector, {}) for selector in blocks]
+    else:
+        selections = [(blocks, {})]
+    if not selections:
+        raise ValueError("blocks is empty; leave it out to have the blocks found by structure")
+    chosen: dict[str, tuple[nn.Module, Settings]] = {}
+    for selector, own in selections:
+        if not isinstance(own, Mapping):
+            raise TypeError(f"the settings for {selector!r} must be a dict, not {own!r}")
+        # torch.compile takes a mode or options, so a block's choice of one replaces both.
+        replaced = {"mode", "options"} if own.keys() & {"mode", "options", "backend"} else set()
+        settings = {**{k: v for k, v in common.items() if k not in replaced}, **own}
+        chosen |= {path: (m, settings) for path, m in _find.named_blocks(model, selector).items()}
+    for outer in chosen:
+        for inner in chosen:
+            if _find.contains(outer, inner):
+                raise ValueError(f"the block {inner!r} lies inside the block {outer!r}; name one")
+    return chosen
+
+
+def _sort_into_groups(
+    chosen: Iterable[tuple[nn.Module, Settings]],
+) -> list[tuple[list[nn.Module], Settings]]:
+    keys: list[tuple[object, Settings]] = []
+    members: list[list[nn.Module]] = []
+    for module, settings in dict(chosen).items():
+        key = _find.structure(module), settings
+        if key not in keys:
+            keys.append(key)
+            members.append([])
+        members[keys.index(key)].append(module)
+    return [(modules, settings) for modules, (_, settings) in zip(members, keys, strict=True)]
+
+
+def _install(modules: list[nn.Module], settings: Settings) -> None:
+    name = _find.class_name(modules[0])
+    if frames.inductor_flag(settings, "freezing"):
+        warn(f"freezing puts weights into the code, so each {name} is compiled on its own")
+        for module in modules:
+            Block(module, Group(name, settings, (), shared=False), ()).install()
+        return
+    indices = _find.index_attributes(modules)
+    group = Group(name, settings, indices, shared=True)
+    for module in modules:
+        constants = [item for item in _find.constants(module).items() if item[0] not in indices]
+        Block(module, group, frozenset(constants)).install()

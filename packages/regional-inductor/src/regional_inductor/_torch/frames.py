@@ -1,0 +1,255 @@
+"""Dynamo's compiled frames, taken out of its cache so that many blocks can run them cheaply.
+
+For each frame that it compiles, Dynamo leaves guards and rewritten bytecode. The guards are its
+proof that the bytecode is right for the given arguments; they check modules by type and content,
+not by identity. So a block that passes the guards of another block's frame may run that frame.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config, eval_frame
+from torch._dynamo.comptime import comptime
+from torch._dynamo.utils import get_compilation_metrics
+from torch.nn.modules import module
+
+# The arguments of `_run`, by name: the form in which guards take them.
+Call = dict[str, Any]
+
+pause_dynamo: Callable[[Any], Any] = set_eval_frame
+
+# Dynamo's defaults skip some guards, on the assumption that a frame meets one unchanging module.
+_FULL_GUARDS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+_SETTINGS = {
+    **_FULL_GUARDS,
+    # Gradients are reduced between blocks, so DDP has no need to split a block's graph.
+    "optimize_ddp": False,
+    # These two only cost time at each call.
+    "record_runtime_overhead": False,
+    "use_lamba_guard_for_object_aliasing": False,
+}
+_NO_LIMIT = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+_GLOBAL_HOOKS = (
+    module._global_forward_hooks,
+    module._global_forward_pre_hooks,
+    module._global_backward_hooks,
+    module._global_backward_pre_hooks,
+)
+_serials = itertools.count()
+
+
+def _run(function: Any, block: Any, args: Any, kwargs: Any) -> Any:
+    return function(block, *args, **kwargs)
+
+
+class Variant:
+    """A frame that compiled to one graph, with the guards that say when it may run."""
+
+    __slots__ = ("accepts", "guards", "run")
+
+    def __init__(self, guards: Any, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.guards = guards
+        self.accepts: Callable[[Call], bool] = guards.root.check
+        # The caller has paused Dynamo, so the wrappers that pause it again are left out.
+        graphs = {name: _without_disable(namespace[name]) for name in _graph_names(code)}
+        self.run = FunctionType(code, namespace | graphs)
+
+    @property
+    def valid(self) -> bool:
+        """False after `torch.compiler.reset()`, or once an object guarded by address has died."""
+        return self.guards.cache_entry is not None
+
+
+def nearest_refusal(variants: Collection[Variant], call: Call) -> str:
+    """The guard that `call` fails in the variant that it comes closest to, in the user's terms."""
+    results = [variant.guards.check_verbose(call) for variant in variants]
+    nearest = max(reversed(results), key=lambda result: result.num_guards_executed)
+    return _plain_guard(nearest.verbose_code_parts[0]) if nearest.verbose_code_parts else ""
+
+
+class Frame:
+    """A private copy of `_run` under `torch.compile`, with a Dynamo cache of its own."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        code = _run.__code__.replace(co_name=name, co_qualname=name)
+        self._function = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
+        # torch.compile removes some keys from the options that it is given.
+        options = dict(settings["options"]) if settings.get("options") else None
+        self._compiled = torch.compile(self._function, **{**settings, "options": options})
+        self._taken: list[CodeType] = []
+
+    def run(self, call: Call, symbolic: Collection[str], *, limited: bool) -> Any:
+        """Run under Dynamo, which treats integer attributes named in `symbolic` as symbols."""
+        sources = [torch.compiler.config.dynamic_sources, *(rf".*\.{name}$" for name in symbolic)]
+        with (
+            config.patch(_SETTINGS if limited else _SETTINGS | _NO_LIMIT),
+            torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
+        ):
+            return self._compiled(*call.values())
+
+    def take_variants(self) -> list[Variant]:
+        """The frames without a graph break that have been compiled since the last call."""
+        variants = []
+        for entry in eval_frame._debug_get_cache_entry_list(self._function.__code__):
+            code = entry.code
+            broken = any(name.startswith("__resume_at") for name in code.co_names)
+            if _graph_names(code) and not broken and not any(code is c for c in self._taken):
+                self._taken.append(code)
+                variants.append(Variant(entry.guard_manager, code, self._function.__globals__))
+        return variants
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    """Raise what `torch.compile` raises for these settings."""
+    Frame("check", {k: v for k, v in settings.items() if k != "recompile_limit"})
+
+
+def unique_name(label: str) -> str:
+    """A name for frames that may learn from each other which sizes vary. Dynamo goes by name."""
+    return f"{label}_{next(_serials)}"
+
+
+def _graph_names(code: CodeType) -> list[str]:
+    return [name for name in code.co_names if name.startswith("__compiled_fn")]
+
+
+def _without_disable(function: Any) -> Any:
+    while getattr(function, "_torchdynamo_disable", False):
+        # functools.wraps copies these attributes to other wrappers, which must stay.
+        if getattr(function, "_torchdynamo_wrapper_id", None) != id(function):
+            break
+        function = function._torchdynamo_orig_callable
+    return function
+
+
+def _plain_guard(text: str) -> str:
+    text = text.split("  #")[0].splitlines()[0].strip()
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+    text = re.sub(r"L\['kwargs'\]\['(\w+)'\]", r"\1", text)
+    return re.sub(r"L\['(\w+)'\]", r"\1", text)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What Dynamo recorded of one attempt to compile a frame."""
+
+    id: str
+    seconds: float
+    has_graph: bool
+    graph_break: str
+    failure: str
+
+
+def last_attempt() -> object:
+    """A bookmark for `attempts_since`."""
+    records = get_compilation_metrics()
+    return records[-1] if records else None
+
+
+def attempts_since(bookmark: object) -> list[Attempt]:
+    newest_first = itertools.takewhile(
+        lambda record: record is not bookmark, reversed(get_compilation_metrics())
+    )
+    return [
+        Attempt(
+            id=str(record.compile_id),
+            seconds=(record.duration_us or 0) / 1e6,
+            has_graph=bool(record.graph_op_count),
+            graph_break=_headline(min(record.restart_reasons or [""])),
+            failure=_headline(record.fail_reason or ""),
+        )
+        for record in reversed(list(newest_first))
+        if record.is_forward and not record.is_runtime
+    ]
+
+
+def backward_seconds() -> dict[str, float]:
+    """The time of recent backward compiles, by the id of their forward's attempt."""
+    return {
+        str(record.compile_id): (record.duration_us or 0) / 1e6
+        for record in get_compilation_metrics()
+        if record.is_forward is False and not record.is_runtime
+    }
+
+
+def _headline(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines()]
+    explanation = [line.removeprefix("Explanation: ") for line in lines if "Explanation: " in line]
+    return ": ".join(lines[:1] + explanation[:1])
+
+
+def recompile_limit() -> int:
+    return int(config.recompile_limit)
+
+
+def beyond_guards() -> str:
+    """Why no variant may run now although its guards pass, if there is a reason."""
+    if eval_frame._stance.stance == "force_eager":
+        return "the compiler's stance is force_eager"
+    if any(_GLOBAL_HOOKS):
+        return "a hook is registered for all modules"
+    return ""
+
+
+def why_not_now() -> str:
+    """Why nothing can be compiled in the present context, if there is a reason."""
+    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+        return "called by torch.jit.trace or torch.fx"
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "called inside a torch.func transform"
+    for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
+        if not mode.ignore_compile_internals():
+            return f"called under the dispatch mode {type(mode).__name__}"
+    return ""
+
+
+def in_checkpoint() -> bool:
+    """Whether saved tensors go through hooks, as in a checkpoint and in its recomputation."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def inductor_flag(settings: Mapping[str, Any], name: str) -> bool:
+    """Whether `torch.compile(**settings)` would run Inductor with the option `name` on."""
+    from torch._inductor import config as inductor_config
+
+    if settings.get("backend") not in (None, "inductor"):
+        return False
+    options = torch._inductor.list_mode_options(settings.get("mode") or "default")
+    return bool(
+        {**options, **(settings.get("options") or {})}.get(name, getattr(inductor_config, name))
+    )
+
+
+@contextmanager
+def varying(dimensions: Collection[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """Tell Dynamo that these dimensions will change, and leave the tensors as they were."""
+    before = [(tensor, set(vars(tensor))) for tensor, _ in dimensions]
+    for tensor, dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    try:
+        yield
+    finally:
+        for tensor, names in before:
+            for name in set(vars(tensor)) - names:
+                if "dynamo" in name:
+                    delattr(tensor, name)
+
+
+# Dynamo calls `at_trace_time(f)` as `f(context)` while it traces. Anywhere else it does nothing.
+at_trace_time: Callable[[Callable[[Any], None]], None] = comptime
