@@ -1,0 +1,354 @@
+"""The `aoti-minifier` command. It never imports torch; its children do."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from . import _dask, _folder, _inspect, _issue, _minify, _render, _setup, _watch, _workaround
+from ._common._version import __version__
+from ._common.files import write_atomic
+from ._errors import InputError, MinifierError
+from ._failure import Failure
+from ._lab import TIMEOUT, Lab
+from ._progress import Progress
+from ._saved import FORMAT, Result, read_saved
+from ._source import Source, open_source
+
+BAD_INPUT, OWN_FAULT, INTERRUPTED = 2, 5, 130
+EXIT_CODES = {"minified": 0, "no_failure": 1, "budget_spent": 3, "unrepeatable": 4}
+SHOWN_LINES = 30
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+class Compiler(StrEnum):
+    aoti = "aoti"
+    inductor = "inductor"
+
+
+class ExportMode(StrEnum):
+    python = "python"
+    dynamo = "dynamo"
+
+
+def _option(*names: str, help: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+LIMITS, TUNING = "Limits and workers", "Tuning the search"
+CaseArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="CASE",
+        help="A .pt2 from torch.export.save, a minifier_launcher.py, or a saved folder. "
+        "Loading it can run code.",
+    ),
+]
+Out = Annotated[Path, _option("-o", "--out", help="The output folder.")]
+Configs = Annotated[
+    list[str] | None, _option("--config", metavar="KEY=VALUE", help="An Inductor setting.")
+]
+Imports = Annotated[
+    list[str] | None,
+    _option("--import", metavar="MODULE", help="A module or .py file that the program needs."),
+]
+TargetOption = Annotated[
+    Compiler | None, _option(help="AOTInductor (the default), or torch.compile's Inductor.")
+]
+CheckStr = Annotated[str | None, _option(help="Count only failures whose text contains this.")]
+Accuracy = Annotated[bool, _option(help="Compare the results with eager.")]
+Timeout = Annotated[float, _option(help="Seconds for one compile, load or run.", panel=LIMITS)]
+Memory = Annotated[
+    float | None,
+    _option("--memory", metavar="GIB", help="For one query; 80% of all by default.", panel=LIMITS),
+]
+Json = Annotated[bool, _option("--json", help="Print JSON.")]
+Force = Annotated[bool, _option("--force", help="Replace an earlier result.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"aoti-minifier {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, _option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    """From a model that AOTInductor fails on to a repro of a few lines."""
+
+
+@app.command()
+def minify(
+    case: CaseArgument,
+    out: Out,
+    config: Configs = None,
+    imports: Imports = None,
+    target: TargetOption = None,
+    check_str: CheckStr = None,
+    accuracy: Accuracy = True,
+    force: Force = False,
+    json: Json = False,
+    budget: Annotated[
+        float | None, _option(metavar="SECONDS", help="Stop after this long.", panel=LIMITS)
+    ] = None,
+    timeout: Timeout = TIMEOUT,
+    memory: Memory = None,
+    jobs: Annotated[
+        int | None, _option("-j", "--jobs", help="Queries side by side.", panel=LIMITS)
+    ] = None,
+    scheduler: Annotated[
+        str | None, _option(metavar="ADDRESS", help="Run queries on a Dask cluster.", panel=LIMITS)
+    ] = None,
+    save_dir: Annotated[
+        Path | None, _option(help="Where temporary tensors and builds go.", panel=LIMITS)
+    ] = None,
+    save_intermediates: Annotated[
+        bool, _option(help="Store all eager values, or compute them as needed.", panel=LIMITS)
+    ] = True,
+    tries: Annotated[
+        int, _option(help="Runs of each candidate, for a rare failure.", panel=TUNING)
+    ] = 1,
+    max_granularity: Annotated[
+        int | None, _option(help="The most operators that one step removes.", panel=TUNING)
+    ] = None,
+    skip_sanity: Annotated[
+        bool,
+        _option("--skip-sanity", help="Try quarters before the whole program.", panel=TUNING),
+    ] = False,
+    export_mode: Annotated[
+        ExportMode, _option(help="How candidates are exported.", panel=TUNING)
+    ] = ExportMode.python,
+    skip_export_error: Annotated[
+        bool, _option(help="Pass over candidates that do not export.", panel=TUNING)
+    ] = True,
+) -> None:
+    """Shrink a failing program to the operators at fault. Run it again to go on after a stop.
+
+    Exit codes: 0 minified, 1 no failure, 2 bad input, 3 budget spent, 4 the failure does not
+    repeat, 5 a fault of the minifier.
+    """
+    with ExitStack() as stack:
+        executor, threads = (
+            stack.enter_context(_dask.cluster(scheduler)) if scheduler else (None, 1)
+        )
+        result = _minify.minify(
+            case,
+            out,
+            _setup.parse_settings(config or (), imports or ()),
+            target=target and target.value,  # type: ignore[arg-type]
+            imports=imports or (),
+            check_str=check_str,
+            accuracy=accuracy,
+            budget=budget,
+            timeout=timeout,
+            memory_gb=memory,
+            jobs=threads if jobs is None else jobs,
+            executor=executor,
+            tries=tries,
+            max_granularity=max_granularity,
+            skip_sanity=skip_sanity,
+            export_mode=export_mode.value,  # type: ignore[arg-type]
+            skip_export_error=skip_export_error,
+            save_dir=save_dir,
+            save_intermediates=save_intermediates,
+            force=force,
+        )
+    print(_json(result) if json else "\n".join(_summary(result, out)))
+    raise typer.Exit(EXIT_CODES[result.status])
+
+
+def _summary(result: Result, out: Path) -> Iterator[str]:
+    repro, size = out / _folder.REPRO, _issue.count(len(result.ops), "operator")
+    if result.status == "no_failure":
+        yield from result.notes or ["The program does not fail: it compiles, runs and is right."]
+    elif result.status == "unrepeatable":
+        yield f"The failure does not repeat: {result.failure}"
+        yield f"The last case that failed is {repro}. For a rare failure, raise --tries."
+    elif result.status == "budget_spent":
+        best = f"The best repro so far has {size}: {repro}. " if result.failure else ""
+        yield f"The budget is spent. {best}Run the same command to go on."
+    else:
+        effort = f"{_issue.count(result.queries, 'query')} and {result.seconds:.0f} s"
+        yield f"Minified from {result.original_ops} to {size} in {effort}."
+        yield f"{result.failure}\n"
+        graph = read_saved(out).case.graph
+        lines = _render.forward(graph) if graph else []
+        yield from (f"    {line}" for line in lines[:SHOWN_LINES])
+        yield "    ...\n" if lines[SHOWN_LINES:] else ""
+        yield from _issue.needs(result)
+        yield from (f"Also met, in {out / k}: {v}" for k, v in result.other_failures.items())
+        yield from (f"Note: {note}" for note in result.notes)
+        yield f"Confirmed on a stock build: {repro}. For a bug report: {out / _folder.ISSUE}"
+
+
+@contextmanager
+def _opened(
+    case: Path,
+    config: list[str] | None,
+    imports: list[str] | None,
+    target: Compiler | None = None,
+    timeout: float = TIMEOUT,
+    memory: float | None = None,
+) -> Iterator[tuple[Source, Lab]]:
+    settings = _setup.parse_settings(config or (), imports or ())
+    name = target.value if target else None
+    with (
+        open_source(case, settings=settings, imports=imports or (), target=name) as source,
+        Lab(source, timeout=timeout, memory_gb=memory) as lab,
+    ):
+        yield source, lab
+
+
+@app.command()
+def run(
+    case: CaseArgument,
+    config: Configs = None,
+    imports: Imports = None,
+    target: TargetOption = None,
+    check_str: CheckStr = None,
+    accuracy: Accuracy = True,
+    invert: Annotated[
+        bool, _option("--invert", help="Exit with 0 if it fails, and with 1 if not.")
+    ] = False,
+    timeout: Timeout = TIMEOUT,
+    memory: Memory = None,
+    json: Json = False,
+) -> None:
+    """Say whether and how a case fails on a stock build. Exits with 1 if it does."""
+    with _opened(case, config, imports, target, timeout, memory) as (source, lab):
+        lab.accuracy = accuracy
+        failure = _inspect.run(source, lab)
+    wanted = check_str or source.check_str
+    fails = failure is not None and (wanted is None or failure.contains(wanted))
+    if json:
+        print(_json({"format": FORMAT, "fails": fails, "failure": failure}))
+    elif failure is None:
+        print("The program does not fail.")
+    else:
+        print(failure if fails else f"It fails, but not with {wanted!r}: {failure}")
+    raise typer.Exit(int(fails != invert))
+
+
+@app.command("get-args")
+def get_args(case: CaseArgument, imports: Imports = None, json: Json = False) -> None:
+    """List the inputs of a case. In code, aoti_minifier.get_args(CASE) loads them."""
+    with _opened(case, None, imports) as (source, lab):
+        inputs = lab.call("inputs", source.case)
+    if json:
+        print(_json({"format": FORMAT, "inputs": inputs}))
+        return
+    for item in inputs:
+        if "value" in item:
+            print(f"{item['name']} = {item['value']}")
+        else:
+            dynamic = f", dynamic dimensions {item['dynamic']}" if item["dynamic"] else ""
+            layout = f"{item['shape']} on {item['device']}, stride {item['stride']}"
+            print(f"{item['name']}: {item['dtype']} {layout}{dynamic}")
+
+
+@app.command()
+def analyze(
+    case: CaseArgument,
+    config: Configs = None,
+    imports: Imports = None,
+    target: TargetOption = None,
+    timeout: Timeout = TIMEOUT,
+    memory: Memory = None,
+    json: Json = False,
+) -> None:
+    """Show the first node at which compiled and eager values part. Exits with 1 if none does."""
+    with _opened(case, config, imports, target, timeout, memory) as (source, lab):
+        found = _inspect.analyze(source, lab)
+    first = found if isinstance(found, _inspect.Divergence) else None
+    if json:
+        failure = found if isinstance(found, Failure) else None
+        print(_json({"format": FORMAT, "first": first, "failure": failure}))
+    elif first:
+        print(f"The values part at node {first.position} of {first.operators}:")
+        print(f"    {first.node} = {first.op}\n    {first.source or 'no source line is known'}")
+        print(f"It {first.message}.")
+        if first.fused:
+            print("It is right when every value is stored: the fault needs a fusion or a pattern.")
+    else:
+        print(f"There are no values to compare: {found}" if found else "The values agree.")
+    raise typer.Exit(0 if first else 1)
+
+
+@app.command()
+def workaround(
+    out: Annotated[Path, typer.Argument(help="The folder that minify wrote.")],
+    model: Annotated[
+        Path | None, _option(help="The original case, if it is no longer where it was.")
+    ] = None,
+    timeout: Timeout = TIMEOUT,
+    memory: Memory = None,
+    json: Json = False,
+) -> None:
+    """Find a setting or a fallback that avoids the fault, and verify it on the original model.
+
+    Exits with 1 if there is none.
+    """
+    with _opened(out, None, None, None, timeout, memory) as (small, lab):
+        if small.saved is None or small.saved.search is None or small.saved.failure is None:
+            raise InputError(f"{out} holds no result; run `aoti-minifier minify` first")
+        with open_source(model or _workaround.original_path(out, small.saved.search)) as original:
+            lab.add_files(original.files)
+            whole = replace(original.case, setup=small.saved.search.setup)
+            found = _workaround.find(lab, small.saved, whole, Progress(shown=True))
+    report = _json({"format": FORMAT, "workarounds": found})
+    write_atomic((small.path or out) / _folder.WORKAROUNDS, report + "\n")
+    print(report if json else "\n".join(_workaround.summary(found)))
+    raise typer.Exit(0 if any(item.verified for item in found) else 1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def watch(
+    script: Annotated[Path, typer.Argument(help="A Python program.")],
+    out: Out,
+    args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    repro_level: Annotated[
+        int,
+        _option(
+            help="1: only a repro. 2: a case to minify. 3: save before compiling, for crashes. "
+            "4: also check the accuracy of AOTInductor."
+        ),
+    ] = 2,
+    force: Force = False,
+) -> None:
+    """Run a program, and save each graph on which AOTInductor or torch.compile's Inductor fails."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise typer.Exit(_watch.watch(script, args or [], out, repro_level, force))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except (InputError, OSError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except Exception as error:
+        details = str(error) if isinstance(error, MinifierError) else traceback.format_exc()
+        print(f"error: a fault of the minifier itself: {details}", file=sys.stderr)
+        sys.exit(OWN_FAULT)

@@ -1,0 +1,15 @@
+"""The ways a command ends early."""
+
+from __future__ import annotations
+
+
+class InputError(ValueError):
+    """The program, a setting or the output folder cannot be used. The message says why."""
+
+
+class MinifierError(RuntimeError):
+    """A fault of the minifier itself."""
+
+
+class BudgetSpentError(Exception):
+    """Unwinds the search when its time is up. Never reaches the user."""
