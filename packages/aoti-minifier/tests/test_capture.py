@@ -14,6 +14,7 @@ from aoti_minifier._saved import read_saved
 RELU = "cpp.inject_relu_bug_TESTING_ONLY"
 
 
+@pytest.mark.filterwarnings("error:torch._inductor.config:FutureWarning")
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_a_failure_is_saved_with_its_settings_and_raised(mlp, tmp_path, capsys, monkeypatch, level):
     def refuse(graph):

@@ -138,6 +138,18 @@ def test_a_job_in_a_new_interpreter_as_on_cuda(shared_lab, load, mlp):
         assert shared_lab.ask(source.case, "light").failure.same_as(forked)
 
 
+def test_the_server_gives_up_torch_for_a_script_and_serves_on(shared_lab, load, mlp, tmp_path):
+    source, _ = load(mlp({}, layers=1))
+    server = psutil.Process(shared_lab._client._process.pid)
+    assert any("libtorch" in part.path for part in server.memory_maps())
+    (tmp_path / "script.py").write_text("print('no repro')")
+    assert (
+        "no repro" in shared_lab.run_script(tmp_path / "script.py", source.case, {"": 60}).invalid
+    )
+    assert not any("libtorch" in part.path for part in server.memory_maps())
+    assert shared_lab.load(source.case).size() == 2
+
+
 def test_a_worker_without_the_store_is_sent_the_files(shared_lab, load, mlp):
     _, case = load(mlp({1: torch.relu}), "compile_error")
     with (

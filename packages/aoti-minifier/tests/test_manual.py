@@ -48,6 +48,8 @@ def test_the_report_has_the_versions_and_a_script(out):
     assert torch.__version__ in report
     assert re.search(r"compiler: .*\d+\.\d+", report)
     assert "error: " in report
+    assert "warning: " not in report
+    assert (out / "result.json").stat().st_size < 50_000
     compile(block("python", report), "issue.md", "exec")
 
 

@@ -94,21 +94,26 @@ class Client:
             (folder / JOB_FILE).write_bytes(msgspec.json.encode(job))
             request: dict[str, Any] = {"id": folder.name, "folder": str(folder)}
             if job.task == "script":
+                self._ask(folder, {"id": folder.name, "shed": True})
                 request["exec"] = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, job.path]
             elif not job.forks:
                 request["exec"] = _server.command("_torch.tasks", str(folder))
-            assert self._process.stdin is not None
-            with self._lock, suppress(BrokenPipeError):
-                self._process.stdin.write(json.dumps(request).encode() + b"\n")
-                self._process.stdin.flush()
-            while (started := self._receive(folder)) is None:
-                pass
+            started = self._ask(folder, request)
             if "pid" not in started:
                 return Reply(started, "")
             return self._supervise(job, folder, started["pid"])
         finally:
             del self._inboxes[folder.name]
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _ask(self, folder: Path, request: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin is not None
+        with self._lock, suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+        while (answer := self._receive(folder)) is None:
+            pass
+        return answer
 
     def _receive(self, folder: Path) -> dict[str, Any] | None:
         alive = self.alive

@@ -2,7 +2,8 @@
 
 It reads one JSON request a line and answers likewise. When its input ends, however its client
 ended, it kills its children and removes the scratch folder. It runs no user operator and never
-touches a device, since neither OpenMP nor CUDA survives a fork.
+touches a device, since neither OpenMP nor CUDA survives a fork. A `shed` request makes it start
+anew without torch, whose memory is of no use to a script in another interpreter.
 """
 
 from __future__ import annotations
@@ -51,6 +52,12 @@ def main() -> NoReturn:
                     break
                 *lines, pending = (pending + data).split(b"\n")
                 for request in map(json.loads, lines):
+                    if "shed" in request:
+                        print(json.dumps({"id": request["id"]}), file=answers)
+                        if "torch" in sys.modules and not children:
+                            os.dup2(answers.fileno(), 1)
+                            os.execv(sys.executable, command("_server", *sys.argv[1:]))
+                        continue
                     answer = _serve(request, scratch, answers.fileno())
                     if "pid" in answer:
                         children[answer["pid"]] = request["id"]

@@ -458,7 +458,7 @@ def attempt(
 
 
 def describe(error: BaseException, stage: str) -> Report:
-    details = "".join(traceback.format_exception(error))
+    details = _without_warnings("".join(traceback.format_exception(error)))
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
     while type(error).__name__ == "LoweringException" and (error.__cause__ or error.__context__):
@@ -477,6 +477,14 @@ def describe(error: BaseException, stage: str) -> Report:
             found = re.search(r"error: (.+)", output)
             cause, message = "C++", found[1] if found else output.strip()[:200]
     return {"kind": kind, "stage": stage, "cause": cause, "message": message, "details": details}
+
+
+def _without_warnings(text: str) -> str:
+    """g++'s errors come among hundreds of kilobytes of warnings about torch's headers."""
+    place = r"(?:(?:In file included| +) from .*|\S+: In .*|\S+: +required .*)\n"
+    quoted = r"(?: *\d* \|.*\n)*"
+    warning = rf"^(?:{place})*\S+: warning: .*\n{quoted}(?:(?:{place})*\S+: note: .*\n{quoted})*"
+    return re.sub(warning, "", text, flags=re.MULTILINE)
 
 
 def main(

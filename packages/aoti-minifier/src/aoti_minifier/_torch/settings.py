@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,8 @@ def in_force() -> dict[str, Any]:
     changed = {}
     for name, entry in config._config.items():
         if getattr(entry, "alias", None) is None and not name.startswith("_"):
-            value = operator.attrgetter(name)(config)
+            with warnings.catch_warnings(action="ignore"):  # of settings that the user never named
+                value = operator.attrgetter(name)(config)
             if value is not entry.default and value != entry.default:
                 changed[name] = value
     return changed
