@@ -22,11 +22,15 @@ def training(tmp_path_factory, request):
         if not output.exists():
             home.mkdir(exist_ok=True)
             shutil.copy(PROGRAMS / "train.py", script)
-            result = cli("run", "-o", folder, "--force", "--profile", script)
+            log = {"TORCH_TRACE": str(home / "log")}
+            result = cli("run", "-o", folder, "--force", "--profile", script, env=log)
             assert result.returncode == 0, result.stderr
             output.write_text(result.stdout)
     trace = inductor_trace.load(folder)
-    return SimpleNamespace(script=script, folder=folder, trace=trace, output=output.read_text())
+    log = max((home / "log").iterdir(), key=lambda file: file.stat().st_size)
+    return SimpleNamespace(
+        script=script, folder=folder, trace=trace, output=output.read_text(), log=log
+    )
 
 
 @pytest.fixture

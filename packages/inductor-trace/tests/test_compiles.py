@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from inductor_trace._importing.code import call_sites
+
 from .operators import halve
 from .support import launches, tag, tags
 
@@ -302,6 +304,11 @@ def test_triton_code(traced):
         (graph,) = traced(lambda: compiled(torch.randn(64, 32), torch.randn(32, 128))).graphs
     assert [call.code_line for call in graph.calls] == launches(code_of(traced, graph))
     assert [call.kind for call in graph.calls] == ["extern", "triton", "triton"]
+    sites = call_sites(code_of(traced, graph))
+    assert [(s.line, s.kernel, s.kind) for s in sites] == [
+        (call.code_line, call.kernel, call.kind) for call in graph.calls
+    ]
+    assert set(graph.calls[1].nodes) <= set(sites[1].fragment)
     assert [tags(call)[0] for call in graph.calls[:2]] == ["product", "softmax"]
     assert set(tags(graph.calls[2])) == {"softmax", "columns"}
     assert "reduction" in {pair.cause for pair in graph.unfused}

@@ -1,8 +1,12 @@
 """AOTInductor, and `torch.compile` with a C++ wrapper."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
+
+from inductor_trace._importing.code import call_sites
 
 from .operators import halve
 from .support import tag, tags
@@ -46,6 +50,9 @@ def test_aotinductor_calls_are_mapped_and_timed(traced, tmp_path, device):
     folder = traced.folder / "graphs" / graph.id
     code = (folder / graph.code_file).read_text().split("\n")
     assert all(call.kernel in code[call.code_line - 1] for call in graph.calls[::2])
+    # As `import` finds them, in code that has no profiler ranges.
+    plain = re.sub(r"AtenRecordFunctionHandle .*?&trace_range_\d+\); ", "", "\n".join(code))
+    assert [site.line for site in call_sites(plain)] == [call.code_line for call in graph.calls]
     assert [(call.runs, call.time_us > 0) for call in graph.calls] == [(3, True)] * 3
     assert graph.calls[2].bytes == 2 * 4 * 100 * 64
     assert "aten.linear" in (folder / "fx_graph_pre_grad.py").read_text()

@@ -36,7 +36,7 @@ def broken(*args, **kwargs):
         "inductor_trace._torch.hooks.extern_work",
         "inductor_trace._torch.costs.moved_bytes",
         "inductor_trace._recording.wrapper_code.find_sites",
-        "inductor_trace._torch.records._frames",
+        "inductor_trace._torch.records._frame",
         "inductor_trace._torch.timing.add_probes",
         "inductor_trace._recording.tally.Tally.take_times",
         "torch._inductor.scheduler.BaseSchedulerNode.debug_str",

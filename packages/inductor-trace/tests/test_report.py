@@ -174,3 +174,15 @@ def test_a_trace_with_only_a_graph_break(open_report, traced):
         page.click(f"nav >> text={view}")
     page.locator(".finding a").click()
     expect(main(page, "source")).to_contain_text('print(end="")')
+
+
+def test_an_imported_log_has_the_same_views(open_report, training, tmp_path):
+    cli("import", training.log, "-o", tmp_path / "imported")
+    page = open_report(tmp_path / "imported")
+    expect(page.locator("#view-summary")).to_contain_text("by number of calls")
+    page.locator("#view-summary tr.opens", has_text="wide.erf()").click()
+    expect(main(page, "source")).to_contain_text("wide.erf()")
+    expect(page.locator("#selection")).to_contain_text("not recorded in a log")
+    expect(page.locator("#selection")).not_to_contain_text("0 B")
+    page.click("nav >> text=Diagrams")
+    expect(page.locator("#drawing svg")).to_contain_text("cpp_fused")

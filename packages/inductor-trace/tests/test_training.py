@@ -20,7 +20,7 @@ FILES = {
     "fx_graph_transformed.py": "aten.mm",
     "fx_graph_runnable.py": "class Repro",
     "ir_pre_fusion.txt": "SchedulerNode",
-    "ir_post_fusion.txt": "FusedSchedulerNode",
+    "ir_post_fusion.txt": "SchedulerNode",
     "output_code.py": "extern_kernels.mm",
     "inductor_provenance_tracking_node_mappings.json": "cppCodeToPost",
 }

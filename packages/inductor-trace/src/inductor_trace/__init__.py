@@ -1,5 +1,6 @@
 """See what the PyTorch 2 compiler did to your model, and what it costs."""
 
+from ._check import CheckError, check
 from ._common._version import __version__
 from ._folder import TraceError
 from ._load import load
@@ -21,6 +22,7 @@ from ._record import record
 __all__ = [
     "Autotuning",
     "Call",
+    "CheckError",
     "Compile",
     "Failure",
     "Gap",
@@ -32,6 +34,7 @@ __all__ = [
     "TraceError",
     "Unfused",
     "__version__",
+    "check",
     "load",
     "record",
 ]

@@ -6,7 +6,9 @@ import codecs
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +17,17 @@ from msgspec import Struct
 
 from ._common._version import __version__
 from ._common.files import LOCK_NAME, folder_lock, write_atomic
+from ._model import Gap
 
 FORMAT = 1
 MANIFEST = "inductor-trace.json"
 REPORT = "report.html"
 GRAPHS, COMPILES, PROCESSES, SOURCES = "graphs", "compiles", "processes", "sources"
 GRAPH_FILE, TIMES_FILE, COMPILE_FILE = "graph.json", "times.json", "compile.json"
+METRICS_FILE, GUARDS_FILE, TIMELINE_FILE = "metrics.json", "guards.txt", "timeline.json"
+REPLAY_FILE, INPUTS_FILE, RECORDS = "replay.json", "inputs.safetensors", "records"
+ARCHIVE = "trace.tar.gz"
+FOLDERS = (COMPILES, GRAPHS, PROCESSES, SOURCES)
 
 # What can be switched off.
 ARTIFACTS = (
@@ -32,6 +39,8 @@ ARTIFACTS = (
     "ir_post_fusion",
     "output_code",
     "provenance",
+    "replay",
+    "guards",
     "logs",
     "autotuning",
     "graph_diagram",
@@ -51,6 +60,7 @@ class Options(Struct, frozen=True):
     profile: bool = False
     cprofile: bool = False
     skip: frozenset[str] = frozenset()
+    save_inputs: bool = False
 
 
 class Manifest(Struct, kw_only=True):
@@ -61,6 +71,19 @@ class Manifest(Struct, kw_only=True):
     command: tuple[str, ...]
     options: Options
     exit_code: int | None = None
+    exits: int = 0
+    """How many `run` commands of the launch have ended."""
+    imported: bool = False
+    gaps: list[Gap] = []
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A stretch of a compile that torch has timed, in seconds since 1970."""
+
+    name: str
+    phase: str
+    start: float
+    end: float
 
 
 class CallTime(Struct, frozen=True, array_like=True):
@@ -81,12 +104,12 @@ class _Versioned(Struct):
     format: int
 
 
-def make_options(profile: bool, cprofile: bool, skip: Iterable[str]) -> Options:
+def make_options(profile: bool, cprofile: bool, skip: Iterable[str], save_inputs: bool) -> Options:
     words = [skip] if isinstance(skip, str) else skip
     names = frozenset(name.strip() for word in words for name in word.split(","))
     if unknown := sorted(names - set(ARTIFACTS)):
         raise TraceError(f"no artifact is named {unknown[0]!r}; choose from {', '.join(ARTIFACTS)}")
-    return Options(profile, cprofile, names)
+    return Options(profile, cprofile, names, save_inputs)
 
 
 def claim(folder: Path, manifest: Manifest, force: bool) -> None:
@@ -99,14 +122,39 @@ def claim(folder: Path, manifest: Manifest, force: bool) -> None:
             if (folder / MANIFEST).exists():
                 if _launch_of(folder) == manifest.launch:
                     return
-                if not force:
-                    raise TraceError(
-                        f"{folder} already holds a trace; replace it with --force (force=True)"
-                    )
+                _refuse_replacing(folder, force)
                 _clear(folder)
             write(folder / MANIFEST, manifest)
     except OSError as error:
         raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
+def staged(folder: Path, manifest: Manifest, force: bool) -> Iterator[Path]:
+    """Yield a place to build a trace in, which replaces that of `folder` if the block succeeds."""
+    stage, is_new = folder / f".tmp-{uuid.uuid4().hex[:12]}", not folder.exists()
+    try:
+        _refuse_other_files(folder)
+        _refuse_replacing(folder, force)
+        stage.mkdir(parents=True)
+        yield stage
+        manifest.launch = stage.name
+        claim(folder, manifest, force)
+        for name in FOLDERS:
+            if (stage / name).exists():
+                (stage / name).rename(folder / name)
+    except OSError as error:
+        raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _refuse_replacing(folder: Path, force: bool) -> None:
+    if not force and (folder / MANIFEST).exists():
+        raise TraceError(f"{folder} already holds a trace; replace it with --force (force=True)")
 
 
 def _refuse_other_files(folder: Path) -> None:
@@ -128,18 +176,21 @@ def _launch_of(folder: Path) -> str | None:
 
 def _clear(folder: Path) -> None:
     """Remove a trace, and keep whatever the user has put beside it."""
-    (folder / REPORT).unlink(missing_ok=True)
-    for name in (COMPILES, GRAPHS, PROCESSES, SOURCES):
+    for name in (REPORT, ARCHIVE):
+        (folder / name).unlink(missing_ok=True)
+    for name in FOLDERS:
         if (folder / name).exists():
             shutil.rmtree(folder / name)
 
 
-def record_exit(folder: Path, exit_code: int) -> None:
-    """Note how the program ended. Of several ranks, one that failed wins."""
+def record_exit(folder: Path, exit_code: int) -> int:
+    """Note how the program ended, and return how many ranks have. One that failed wins."""
     with folder_lock(folder):
         manifest = read_manifest(folder)
         manifest.exit_code = manifest.exit_code or exit_code
+        manifest.exits += 1
         write(folder / MANIFEST, manifest)
+    return manifest.exits
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -47,5 +47,10 @@ def child_variables(folder: Path) -> dict[str, str]:
     return {VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join([_BOOT, *others])}
 
 
+def number_in_environment(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else None
+
+
 def inherited_folder() -> Path | None:
     return Path(os.environ[VARIABLE]) if VARIABLE in os.environ else None

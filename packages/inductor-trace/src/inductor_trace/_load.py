@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,26 +10,32 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from . import _folder
+from ._archive import opened
 from ._folder import Times, TraceError, read
 from ._model import Compile, Gap, Graph, GraphBreak, Process, Trace
 
 
 def load(folder: str | os.PathLike[str]) -> Trace:
-    """Return the trace in `folder`.
+    """Return the trace in `folder`, which may also be an archive that `pack` wrote.
 
-    Raises `TraceError` if the folder is missing, damaged or of a newer format.
+    Raises `TraceError` if it is missing, damaged or of a newer format.
     """
-    root = Path(folder)
+    with opened(Path(folder)) as root:
+        return _load(root)
+
+
+def _load(root: Path) -> Trace:
     manifest = _folder.read_manifest(root)
     compiles = [
         read(path / _folder.COMPILE_FILE, Compile) for path in _entries(root / _folder.COMPILES)
     ]
-    compiles.sort(key=lambda compile: (compile.rank, compile.started))
+    compiles.sort(key=lambda compile: (compile.rank, compile.started or math.inf))
     processes = [read(path, Process) for path in _entries(root / _folder.PROCESSES, ".json")]
     processes.sort(key=lambda process: process.rank)
-    gaps = [gap for process in processes for gap in process.gaps]
+    gaps = [*manifest.gaps, *(gap for process in processes for gap in process.gaps)]
+    ended = "log" if manifest.imported else "process"
     gaps += [
-        Gap(f"compile {compile.id} of {compile.function}", "the process ended before it finished")
+        Gap(f"compile {compile.id} of {compile.function}", f"the {ended} ended before it finished")
         for compile in compiles
         if not compile.finished
     ]
@@ -37,6 +44,7 @@ def load(folder: str | os.PathLike[str]) -> Trace:
         command=manifest.command,
         exit_code=manifest.exit_code,
         profiled=manifest.options.profile,
+        imported=manifest.imported,
         graphs=_graphs(root, compiles),
         graph_breaks=_merge_breaks(b for compile in compiles for b in compile.graph_breaks),
         recompiles=tuple(compile.recompile for compile in compiles if compile.recompile),

@@ -116,6 +116,8 @@ class Node(Struct, frozen=True):
     inputs: tuple[str, ...] = ()
     origins: tuple[int, ...] = ()
     """Indices into the graph's origins: its own, then those of operators fused into it."""
+    arguments: str = ""
+    """Its constants, and `%n` for the n-th of its inputs."""
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -164,9 +166,12 @@ class Graph(Struct, frozen=True, kw_only=True):
     root_module: str | None = None
     """The class that module paths start from."""
     aot: bool = False
-    cached: bool = False
+    cached: bool | None = False
+    """None if a log does not tell."""
     failed: bool = False
     code_file: str = "output_code.py"
+    settings: dict[str, str] = {}
+    """Inductor's settings that had been assigned, with their values as Python text."""
     runs: int = 0
     calls: tuple[Call, ...] = ()
     unfused: tuple[Unfused, ...] = ()
@@ -223,7 +228,7 @@ class Compile(Struct, kw_only=True):
     """The class of the module that the function works on."""
     file: str | None = None
     line: int | None = None
-    started: float = 0.0
+    started: float | None = None
     finished: bool = False
     phases: dict[str, float] = {}
     """Seconds in each phase, nested phases left out."""
@@ -233,8 +238,8 @@ class Compile(Struct, kw_only=True):
     failure: Failure | None = None
 
     @property
-    def seconds(self) -> float:
-        return sum(self.phases.values())
+    def seconds(self) -> float | None:
+        return sum(self.phases.values()) or None
 
 
 class Gap(Struct, frozen=True):
@@ -247,8 +252,9 @@ class Gap(Struct, frozen=True):
 class Process(Struct, kw_only=True):
     name: str
     rank: int
-    torch: str
-    python: str
+    world_size: int | None = None
+    torch: str | None = None
+    python: str | None = None
     gaps: list[Gap] = []
 
 
@@ -258,6 +264,8 @@ class Trace(Struct, frozen=True, kw_only=True):
     exit_code: int | None
     """Negative for a signal; None if not known."""
     profiled: bool
+    imported: bool
+    """Made from `TORCH_TRACE` logs."""
     graphs: tuple[Graph, ...]
     graph_breaks: tuple[GraphBreak, ...]
     recompiles: tuple[Recompile, ...]

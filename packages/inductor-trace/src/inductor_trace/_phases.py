@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ._folder import Span
+
 RECORDING = "recording this trace"
 
 # The first pattern that a span's name matches decides. Any other span belongs to its parent.
@@ -28,9 +30,10 @@ _PATTERNS = [(re.compile(pattern), phase) for pattern, phase in _PHASES.items()]
 class PhaseClock:
     """Adds the time between one thread's span events to the phase that was innermost."""
 
-    def __init__(self, seconds: dict[str, float]) -> None:
-        self._seconds = seconds
-        self._open: list[tuple[str, str]] = []
+    def __init__(self, seconds: dict[str, float], spans: list[Span]) -> None:
+        """Both are filled in."""
+        self._seconds, self._spans = seconds, spans
+        self._open: list[tuple[str, str, float]] = []
         self._since = 0.0
 
     @property
@@ -42,14 +45,16 @@ class PhaseClock:
         parent = self._open[-1][1] if self._open else "other"
         own = next((phase for pattern, phase in _PATTERNS if pattern.fullmatch(name)), parent)
         # Autotuning builds and runs whole kernels; all of that is its cost.
-        self._open.append((name, parent if parent == "autotuning" else own))
+        self._open.append((name, parent if parent == "autotuning" else own, self._since))
 
     def end(self, name: str, now: float) -> None:
         """End `name`, and any span inside it that an exception left open."""
         self._advance(now)
-        names = [opened for opened, _ in self._open]
-        if name in names:
-            del self._open[len(names) - 1 - names[::-1].index(name) :]
+        if any(opened[0] == name for opened in self._open):
+            ended = None
+            while ended != name:
+                ended, phase, start = self._open.pop()
+                self._spans.append(Span(ended, phase, start, self._since))
 
     def _advance(self, now: float) -> None:
         if self._open and now > self._since:

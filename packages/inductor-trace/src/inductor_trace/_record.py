@@ -6,12 +6,13 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._folder import Options, make_options, read_manifest
+from ._archive import pack
+from ._folder import ARCHIVE, Options, TraceError, make_options, read_manifest
 from ._launch import child_variables, inherited_folder, start_trace
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def record(
     cprofile: bool = False,
     skip: Iterable[str] = (),
     force: bool = False,
+    save_inputs: bool = False,
+    on_finish: Callable[[Path], object] | None = None,
 ) -> Iterator[None]:
     """Trace what is compiled inside the block, by this process and those it starts.
 
@@ -41,22 +44,28 @@ def record(
         cprofile: Keep a cProfile of each compile.
         skip: Names of artifacts to leave out.
         force: Replace an earlier trace in `folder`.
+        save_inputs: Keep each graph's first input tensors, weights among them, for `replay`.
+        on_finish: Called at the end, also after an exception, with the path of an archive of the
+            trace. The archive holds copies of the source files that were compiled.
     """
     root = Path(folder).resolve()
-    options = make_options(profile, cprofile, skip)
-    if root == inherited_folder():
-        import torch  # noqa: F401  (a traced process starts recording when it imports torch)
+    options = make_options(profile, cprofile, skip, save_inputs)
+    if on_finish is not None and not callable(on_finish):
+        raise TraceError(f"on_finish must be a function of the archive's path, not {on_finish!r}")
+    import torch  # noqa: F401  (a traced process starts recording when it imports torch)
 
-        if _recorders:
-            yield
-            return
-    recorder = _new_recorder(root, options)
-    start_trace(root, sys.argv, options, force)
-    try:
-        with _environment(child_variables(root)), _running(recorder):
-            yield
-    finally:
-        _write_views(root)
+    with ExitStack() as stack:
+        if root == inherited_folder() and _recorders:
+            if on_finish:
+                stack.callback(_finish, root, on_finish)
+                stack.callback(_recorders[-1].flush)
+        else:
+            recorder = _new_recorder(root, options)
+            start_trace(root, sys.argv, options, force)
+            stack.callback(_finish, root, on_finish)
+            stack.enter_context(_environment(child_variables(root)))
+            stack.enter_context(_running(recorder))
+        yield
 
 
 def join_launch() -> None:
@@ -108,7 +117,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _write_views(folder: Path) -> None:
+def _finish(folder: Path, on_finish: Callable[[Path], object] | None) -> None:
     from ._views.files import write_views
 
     try:
@@ -117,3 +126,6 @@ def _write_views(folder: Path) -> None:
         notes = [f"the report could not be written: {error}"]
     for note in notes:
         print(f"inductor-trace: {note}", file=sys.stderr)
+    if on_finish:
+        print(f"inductor-trace: {pack(folder, folder / ARCHIVE)}", file=sys.stderr)
+        on_finish(folder / ARCHIVE)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ._model import Frame
 
-_FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d{1,9}), in (.+)$', re.MULTILINE)
 _PLUMBING = re.compile(
     r"(^|/)torch/(_[^/]*|fx|export|autograd|compiler|utils|nn/modules/module\.py)(/|$)"
     r"|/inductor_trace/|^<(eval_with_key|frozen )|/contextlib\.py$"

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
 from .. import _reasons
+from .._folder import Span
 from .._model import Compile, Frame
+from .._phases import PhaseClock
 from .._stack import function_name, user_frames
 
 # Spans that begin a compile with no frame id: AOTInductor, and direct calls of Inductor.
-_AOT_SPAN = "compile_fx_aot"
+AOT_SPAN = "compile_fx_aot"
 _DIRECT_SPANS = ("create_aot_dispatcher_function", "inductor_compile")
 
 
@@ -27,6 +29,10 @@ class Context:
     root_variable: str | None = None
     pre_grad_graph: str | None = None
     failed_guards: Sequence[str] | None = None
+    spans: list[Span] = field(default_factory=list)
+
+    def clock(self) -> PhaseClock:
+        return PhaseClock(self.compile.phases, self.spans)
 
     def started(self, stack: Sequence[Frame]) -> None:
         """`stack` ends with the function to be compiled."""
@@ -55,9 +61,6 @@ class Context:
 
     def ended(self, metrics: Mapping[str, Any]) -> None:
         compile = self.compile
-        if compile.file is None and metrics.get("co_filename"):  # It ended before tracing began.
-            place = metrics["co_filename"], metrics.get("co_firstlineno") or 0
-            self.started([Frame(*place, metrics.get("co_name") or "")])
         if compile.failure or not metrics.get("fail_type"):
             return
         failure = _reasons.failure(compile, metrics, None)
@@ -87,22 +90,34 @@ class Compiles:
 
     def for_span(self, span: str, frame_id: str | None, now: float) -> Context | None:
         """The compile that an outermost span belongs to; a backward continues its forward's."""
-        if span == _AOT_SPAN:
-            return self._new("aot", "AOTInductor", now)
-        if frame_id is None:
+        if frame_id is None and span != AOT_SPAN:
             return self.direct(now) if span in _DIRECT_SPANS else None
-        name = frame_id.replace("/", "_").replace("!", "ca")
-        if span != "dynamo" and name in self._latest:
-            return self._latest[name]
-        return self._new(name, "a function first compiled before recording", now)
+        if frame_id and span not in ("dynamo", AOT_SPAN) and _name(frame_id) in self._latest:
+            return self._latest[_name(frame_id)]
+        return self.begin(span, frame_id, now)
 
     def direct(self, now: float) -> Context:
-        return self._latest.get("direct") or self._new("direct", "direct calls of Inductor", now)
+        return self._latest.get("direct") or self.begin("", None, now)
+
+    def begin(self, span: str, frame_id: str | None, now: float | None) -> Context:
+        if span == AOT_SPAN:
+            name, function = "aot", "AOTInductor"
+        elif frame_id is None:
+            name, function = "direct", "direct calls of Inductor"
+        else:
+            name, function = _name(frame_id), "a function first compiled before recording"
+        compile = Compile(id=self.unique(name), function=function, started=now)
+        # Past the recompile limit, torch does not say which function it is about.
+        if not name.endswith("_0") and (first := self._latest.get(f"{name.rpartition('_')[0]}_0")):
+            known = first.compile
+            compile.function, compile.file, compile.line = known.function, known.file, known.line
+        self._latest[name] = Context(compile)
+        return self._latest[name]
 
     def unique(self, name: str) -> str:
         self._taken[name] += 1
         return name if self._taken[name] == 1 else f"{name}.{self._taken[name]}"
 
-    def _new(self, name: str, function: str, now: float) -> Context:
-        self._latest[name] = Context(Compile(id=self.unique(name), function=function, started=now))
-        return self._latest[name]
+
+def _name(frame_id: str) -> str:
+    return frame_id.replace("/", "_").replace("!", "ca")

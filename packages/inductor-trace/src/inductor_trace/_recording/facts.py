@@ -89,7 +89,7 @@ def placed(graph: Graph, variable: str | None, caller: Frame) -> Graph:
 
 
 def artifact_files(
-    graph: Graph, facts: Facts, pre_grad_graph: str | None, skip: Set[str]
+    graph: Graph, facts: Facts, pre_grad_graph: str | None, skip: Set[str] = frozenset()
 ) -> dict[str, str | bytes]:
     texts = {**facts.texts, "fx_graph_pre_grad.py": pre_grad_graph}
     files: dict[str, str | bytes] = {

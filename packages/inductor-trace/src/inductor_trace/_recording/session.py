@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cProfile
 import io
+import platform
 import pstats
 import sys
 import threading
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 
 from .._common.files import replacing, write_atomic
 from .._folder import Options
-from .._model import Frame, Gap, Graph
+from .._model import Frame, Gap, Graph, Process
 from .._phases import RECORDING, PhaseClock
 from .._reasons import one_line
 from .compiles import Compiles, Context
@@ -49,10 +50,15 @@ class _Thread(threading.local):
 
 class Session:
     def __init__(
-        self, folder: Path, options: Options, torch_version: str, rank: Callable[[], int | None]
+        self,
+        folder: Path,
+        options: Options,
+        torch_version: str,
+        place: Callable[[], tuple[int | None, int | None]],
     ) -> None:
+        """`place` returns this process's rank and the number of ranks, where they are known."""
         self.options = options
-        self._folder, self._torch_version, self._rank = folder, torch_version, rank
+        self._folder, self._torch_version, self._place = folder, torch_version, place
         self._compiles = Compiles()
         self._thread = _Thread()
         self._lock = threading.RLock()
@@ -73,7 +79,10 @@ class Session:
         with self._lock:
             if self._writer is None:
                 sources = "sources" not in self.options.skip
-                self._writer = Writer(self._folder, self._rank(), self._torch_version, sources)
+                rank, ranks = self._place()
+                process = Process(name="", rank=0, world_size=ranks, torch=self._torch_version)
+                process.python = platform.python_version()
+                self._writer = Writer(self._folder, process, rank, sources)
             return self._writer
 
     def gap(self, part: str, reason: str) -> None:
@@ -96,7 +105,7 @@ class Session:
     @contextmanager
     def work(self, part: str) -> Iterator[None]:
         """`guard`, for work long enough that it should not count as the compiler's."""
-        clock = self.activity.clock if self.activity else PhaseClock({})
+        clock = self.activity.clock if self.activity else PhaseClock({}, [])
         clock.begin(RECORDING, time.time())
         try:
             with self.guard(part):
@@ -131,7 +140,7 @@ class Session:
 
     def add_graph(self, facts: Facts, cache_key: str | None = None) -> Graph:
         """Write a graph's folder. `cache_key` is given for a graph that came from the cache."""
-        activity = self.activity or Activity(None, PhaseClock({}))
+        activity = self.activity or Activity(None, PhaseClock({}, []))
         if cache_key in activity.loaded:
             # AOTAutograd loads the forward, finds no backward, and then loads the forward again.
             return replace(facts.graph, id=activity.loaded[cache_key])
@@ -163,11 +172,11 @@ class Session:
         compile = context.compile
         if not compile.id.startswith(self.writer.prefix):
             compile.id = self.writer.prefix + compile.id
-        compile.rank = self._rank() or 0
+        compile.rank = self._place()[0] or 0
         return context
 
     def _begin_activity(self, context: Context | None) -> None:
-        activity = Activity(context, PhaseClock(context.compile.phases if context else {}))
+        activity = Activity(context, context.clock() if context else PhaseClock({}, []))
         self._thread.activities.append(activity)
         if context is None:
             return
@@ -189,6 +198,7 @@ class Session:
         compile = activity.context.compile
         compile.finished = True
         self.save_compile(activity.context)
+        self.writer.write_timeline(compile.id, activity.context.spans)
         folder = activity.folder or self.writer.compile_folder(compile.id)
         self._write_logs(activity, folder)
         if activity.profiler:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import json
 import linecache
-import platform
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from .. import _folder
@@ -16,9 +16,9 @@ from .._model import Compile, Gap, Graph, Process
 
 
 class Writer:
-    def __init__(self, folder: Path, rank: int | None, torch_version: str, sources: bool) -> None:
-        """Take a name that no other process of the launch has. `rank` is None outside a job."""
-        self._folder = folder
+    def __init__(self, folder: Path, process: Process, rank: int | None, sources: bool) -> None:
+        """Give `process` a name that no other of the launch has. `rank` is None outside a job."""
+        self._folder, self.process = folder, process
         self._keep_sources = sources
         self._copied: set[str] = set()
         if rank is None:
@@ -27,16 +27,28 @@ class Writer:
             names = (f"rank{rank}" + (f".{n}" if n > 1 else "") for n in itertools.count(1))
         with folder_lock(folder):
             name = next(name for name in names if not self._process_path(name).exists())
-            self.process = Process(
-                name=name, rank=rank or 0, torch=torch_version, python=platform.python_version()
-            )
-            _folder.write(self._process_path(name), self.process)
+            process.name, process.rank = name, rank or 0
+            self.write_process()
         self.prefix = "" if name == "p0" else f"{name}-"
 
     def add_gap(self, gap: Gap) -> None:
         if gap not in self.process.gaps:
             self.process.gaps.append(gap)
-            _folder.write(self._process_path(self.process.name), self.process)
+            self.write_process()
+
+    def write_process(self) -> None:
+        _folder.write(self._process_path(self.process.name), self.process)
+
+    def write_metrics(self, compile_id: str, metrics: Mapping[str, object], backward: bool) -> None:
+        name = f"backward_{_folder.METRICS_FILE}" if backward else _folder.METRICS_FILE
+        known = {key: value for key, value in metrics.items() if value is not None}
+        write_atomic(
+            self.compile_folder(compile_id) / name, json.dumps(known, indent=1, default=repr)
+        )
+
+    def write_timeline(self, compile_id: str, spans: Sequence[_folder.Span]) -> None:
+        if spans:
+            _folder.write(self.compile_folder(compile_id) / _folder.TIMELINE_FILE, spans)
 
     def write_compile(self, compile: Compile) -> None:
         folder = self.compile_folder(compile.id)

@@ -14,21 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-_COPY, _ARITHMETIC, _REDUCTION, _FUNCTION = 0.3, 1.0, 3.0, 4.0
-_WEIGHTS = {
-    name: weight
-    for weight, names in {
-        _COPY: "clone copy copy_ _to_copy convert_element_type cat full full_like scalar_tensor "
-        "iota constant_pad_nd slice_scatter select_scatter lift_fresh_copy",
-        _REDUCTION: "sum mean amax amin max min argmax argmin var var_mean prod any cumsum cumprod "
-        "prepare_softmax_online sort topk embedding index index_put index_put_ gather scatter "
-        "scatter_add mm bmm addmm avg_pool2d _low_memory_max_pool_with_offsets",
-        _FUNCTION: "exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh "
-        "tanh sigmoid erf erfc erfinv lgamma inductor_random inductor_randint",
-    }.items()
-    for name in names.split()
-}
-_RESHAPES = ("reshape", "_unsafe_view", "inductor_lookup_seed")
+from .._operators import ARITHMETIC, WEIGHTS
 
 
 def weight_of(node: fx.Node) -> float:
@@ -37,9 +23,8 @@ def weight_of(node: fx.Node) -> float:
     if target is operator.getitem or isinstance(node.meta.get("val"), torch.SymInt | int):
         return 0.0
     if not isinstance(target, torch._ops.OpOverload):
-        return _ARITHMETIC
-    name = target.overloadpacket.__name__
-    return _WEIGHTS.get(name, 0.0 if target.is_view or name in _RESHAPES else _ARITHMETIC)
+        return ARITHMETIC
+    return WEIGHTS.get(target.overloadpacket.__name__, 0.0 if target.is_view else ARITHMETIC)
 
 
 class Attribution:

@@ -10,9 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from torch import fx
 
+from .. import _lines, _settings
 from .._folder import Options
 from .._model import Autotuning, Call, Frame, Gap, Graph, GraphKind, Origin, Source, Step, Unfused
 from .._reasons import one_line
@@ -37,6 +39,7 @@ class Build:
         self.generating = False
         """True while this graph's code is generated, but not that of an autotuning candidate."""
         self._kind, self._aot, self._options = kind, aot, options
+        self._settings = _settings.from_script(torch._inductor.config.codegen_config())
         self._sizes = Sizes(gm, tensors_only=aot)
         self._works: list[Work] = []
         self._stages: list[Stage] = []
@@ -103,6 +106,7 @@ class Build:
             aot=self._aot,
             failed=failed,
             code_file=code_file,
+            settings=self._settings,
             calls=tuple(self._call(work, site, offset, table) for work, site in sites.items()),
             unfused=tuple(
                 Unfused(
@@ -197,22 +201,4 @@ def _origin_shares(weights: Weights, table: NodeTable) -> list[tuple[Origin, flo
 
 
 def _sources(weights: Weights, table: NodeTable) -> tuple[Source, ...]:
-    """One entry a line, the heaviest first, each with the module that does most of it."""
-    lines: dict[tuple[str, int], dict[str | None, float]] = {}
-    direct = set()
-    for origin, share in _origin_shares(weights, table):
-        place = origin.stack[-1].file, origin.stack[-1].line
-        modules = lines.setdefault(place, {})
-        modules[origin.module] = modules.get(origin.module, 0.0) + share
-        if not origin.inferred:
-            direct.add(place)
-    sources = [
-        Source(
-            *place,
-            module=max(modules, key=modules.__getitem__),
-            share=round(sum(modules.values()), 6),
-            inferred=place not in direct,
-        )
-        for place, modules in lines.items()
-    ]
-    return tuple(sorted(sources, key=lambda source: -source.share))
+    return _lines.sources(_origin_shares(weights, table))

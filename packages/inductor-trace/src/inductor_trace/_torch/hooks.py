@@ -7,6 +7,7 @@ import hashlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from typing import Any
 import torch
 
 from .._common.torch_version import check_torch
-from .._folder import Options
+from .._folder import REPLAY_FILE, Options
+from .._launch import number_in_environment
 from .._model import CallKind, Gap, Graph, GraphKind
 from .._recording.facts import Facts
 from .._recording.patches import WRAPPER_CODE, Patches
 from .._recording.session import Session
-from . import origins, records
+from . import origins, recipe, records
 from .autotuning import describe_round
 from .build import Build
 from .logs import LogTap
@@ -33,6 +35,7 @@ Original = Callable[..., Any]
 # Set on a compiled graph, and so pickled into Inductor's cache with it.
 _FACTS = "_inductor_trace_facts"
 _CALLS, _LINES, _CACHE = "kernel calls", "source lines", "graphs from the cache"
+_INPUTS = "input tensors"
 
 
 class _Thread(threading.local):
@@ -47,13 +50,14 @@ class Recorder:
         self._pid = -1
         self._patches = Patches(self._gap)
         self._logs: LogTap | None = None
+        self._unsaved: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     @property
     def session(self) -> Session:
         # A forked child inherits the hooks, but is a process of its own in the trace.
         if self._pid != os.getpid():
             self._pid = os.getpid()
-            self._session = Session(self.folder, self._options, str(torch.__version__), _rank)
+            self._session = Session(self.folder, self._options, str(torch.__version__), _place)
             self._timing = Timing(self._session)
         return self._session
 
@@ -112,7 +116,9 @@ class Recorder:
                 "autotuning",
             ),
         ]
-        # Without --profile, nothing is wrapped that runs when a compiled graph is called.
+        # Without these options, nothing is wrapped that runs when a compiled graph is called.
+        if self._options.save_inputs:
+            hooks.append(("_inductor.output_code:CompiledFxGraph.__call__", self._keep, _INPUTS))
         if self._options.profile:
             hooks += [
                 ("_inductor.output_code:CompiledFxGraph.__call__", self._run_graph, "kernel times"),
@@ -186,6 +192,9 @@ class Recorder:
         with self.session.work("a graph"):
             origins.stamp(gm)
             build = Build(gm, _kind(kwargs), bool(_virtual().aot_compilation), self._options)
+            if "replay" not in self._options.skip:
+                with build.guard("what replay needs"):
+                    build.texts[REPLAY_FILE] = recipe.describe(gm, kwargs)
         self._thread.build = build
         try:
             compiled = compile_graph(gm, *args, **kwargs)
@@ -205,6 +214,10 @@ class Recorder:
 
     def _add_graph(self, compiled: Any, facts: Facts, cache_key: str | None) -> None:
         graph = self.session.add_graph(facts, cache_key)
+        if self._options.save_inputs and graph.aot:
+            self._gap(f"{_INPUTS} of {graph.id}", "those of an AOTInductor package are not saved")
+        elif self._options.save_inputs:
+            self._unsaved[id(compiled)] = weakref.ref(compiled), graph.id
         if self._options.profile:
             with self.session.guard(f"kernel times of {graph.id}"):
                 self.timing.watch(compiled, graph, facts, self._patches)
@@ -307,6 +320,13 @@ class Recorder:
                 build.autotuning.append((describe_round(name, input_nodes, timings), node))
         return timings
 
+    def _keep(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
+        """Save the inputs of a graph's first run."""
+        if (found := self._unsaved.pop(id(compiled), None)) and found[0]() is compiled:
+            with self.session.guard(f"{_INPUTS} of {found[1]}"):
+                recipe.save_inputs(inputs, self.session.writer.graph_folder(found[1]))
+        return call(compiled, inputs)
+
     def _run_graph(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
         return self.timing.run_graph(call, compiled, inputs)
 
@@ -324,10 +344,11 @@ def _kind(settings: dict[str, Any]) -> GraphKind:
     return "inference" if settings.get("is_inference") else "forward"
 
 
-def _rank() -> int | None:
+def _place() -> tuple[int | None, int | None]:
+    """This process's rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return int(torch.distributed.get_rank())
-    return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return number_in_environment("RANK"), number_in_environment("WORLD_SIZE")
 
 
 def _facts_of_untraced(compiled: Any) -> Facts:

@@ -16,7 +16,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._dtype_abbrs import dtype_abbrs
 
+from .. import _lines, _operators
 from .._model import CALLER, Node, Origin
 from .._stack import module_path, parse_frames, user_frames
 from .attribution import weight_of
@@ -193,6 +195,10 @@ class NodeTable:
                         value=describe(node.meta.get("val")),
                         inputs=tuple(map(self.name, node.all_input_nodes)),
                         origins=tuple(indices.setdefault(o, len(indices)) for o, _ in shares),
+                        arguments=_operators.arguments(
+                            repr([*node.args, *node.kwargs.values()]),
+                            [source.name for source in node.all_input_nodes],
+                        ),
                     )
                 )
         return tuple(nodes), tuple(indices)
@@ -211,21 +217,13 @@ class NodeTable:
             self._borrow(nodes)
 
     def _borrow(self, nodes: list[fx.Node]) -> None:
-        origins = self._origins
-
-        def borrow(node: fx.Node, neighbours: list[fx.Node]) -> None:
-            if origins[node] is None and (
-                near := next(filter(None, map(origins.get, neighbours)), None)
-            ):
-                origins[node] = Origin(near.stack, near.module, near.pre_grad, inferred=True)
-
-        # A node with no line takes that of the work it continues, or else of the work it feeds.
-        for node in nodes:
-            borrow(node, [n for n in reversed(node.all_input_nodes) if n.op not in _GIVEN])
-        for node in reversed(nodes):
-            borrow(node, [n for n in node.users if n.op != "output"])
-        for node in nodes:
-            borrow(node, node.all_input_nodes)
+        _lines.borrow(
+            self._origins,
+            nodes,
+            lambda node: node.all_input_nodes,
+            lambda node: (user for user in node.users if user.op != "output"),
+            lambda node: node.op in _GIVEN,
+        )
 
     def _parse(self, found: Stamp | None) -> Origin | None:
         if found is None:
@@ -252,7 +250,7 @@ def operator_name(node: fx.Node) -> str:
 
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        dtype = str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
+        dtype = dtype_abbrs.get(value.dtype, value.dtype)
         return f"{dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, list | tuple):
         return next(filter(None, map(describe, value)), "")

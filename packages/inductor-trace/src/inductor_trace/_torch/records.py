@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from .._common.files import write_atomic
+from .._folder import GUARDS_FILE
 from .._model import Frame
 from .._recording.compiles import Context
 from .._recording.session import Session
@@ -63,7 +65,12 @@ def _compile_record(
     elif name == "recompile_reasons":
         context.recompiled(payload())
     elif name in _METRICS:
-        context.ended(metadata())
+        metrics = metadata()
+        context.ended(metrics)
+        session.writer.write_metrics(context.compile.id, metrics, name != _METRICS[0])
+    elif name == "dynamo_cpp_guards_str" and "guards" not in session.options.skip:
+        with session.work("guards"):
+            write_atomic(session.writer.compile_folder(context.compile.id) / GUARDS_FILE, payload())
     elif name == "dynamo_output_graph":
         context.root_variable, context.compile.module = _root_module()
         _keep_pre_grad(session, context, payload)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from .._model import GraphBreak, Recompile, Trace
+from .._ranks import Difference
 from . import words
 from .totals import Totals
 
@@ -26,13 +27,23 @@ class Finding(Struct, frozen=True):
     remedy: str = ""
 
 
-def findings(trace: Trace, totals: Totals) -> list[Finding]:
+def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[Finding]:
+    apart = [
+        Finding("error" if d.can_hang else "warning", d.title, d.file, d.line, d.reason, d.remedy)
+        for d in ranks
+    ]
     failures = [
         Finding("error", f"Compile failed ({f.error})", f.file, f.line, f.reason)
         for f in trace.failures
     ]
     breaks = [_graph_break(found) for found in trace.graph_breaks]
-    found = [*dict.fromkeys(failures), *_recompiles(trace), *breaks, *_hot_spots(trace, totals)]
+    found = [
+        *apart,
+        *dict.fromkeys(failures),
+        *_recompiles(trace),
+        *breaks,
+        *_hot_spots(trace, totals),
+    ]
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
 
 
@@ -52,12 +63,14 @@ def _recompiles(trace: Trace) -> Iterator[Finding]:
         groups.setdefault((compile.file, compile.line, compile.function), []).append(recompile)
 
     def seconds(group: list[Recompile]) -> float:
-        return sum(compiles[recompile.compile_id].seconds for recompile in group)
+        return sum(compiles[recompile.compile_id].seconds or 0 for recompile in group)
 
     for group in sorted(groups.values(), key=seconds, reverse=True):
         last = group[-1]
         times = words.counted(sum(not recompile.hit_limit for recompile in group), "time")
-        title = f"{last.function} recompiled {times} ({words.duration(seconds(group) * 1e6)})"
+        title = f"{last.function} recompiled {times}"
+        if seconds(group):
+            title += f" ({words.duration(seconds(group) * 1e6)})"
         limit = any(recompile.hit_limit for recompile in group)
         if limit:
             title += " and hit the limit; new cases run uncompiled"

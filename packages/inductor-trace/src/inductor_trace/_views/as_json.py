@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from .._model import Call, Graph, Trace
+from .._ranks import Ranks
 from .advice import findings
 from .totals import Total, Totals, compile_phases
 
@@ -15,12 +16,14 @@ _LEFT_OUT = ("steps", "nodes", "origins")
 
 
 def as_json(trace: Trace) -> dict[str, Any]:
-    totals = Totals(trace)
+    ranks = Ranks(trace)
+    totals = Totals(ranks.once)
     return {
         **msgspec.structs.asdict(trace),
         "graphs": [_graph(graph) for graph in trace.graphs],
-        "findings": findings(trace, totals),
-        "compile_seconds": dict(compile_phases(trace)),
+        "findings": findings(ranks.once, totals, ranks.differences),
+        "rank_differences": ranks.differences,
+        "compile_seconds": dict(compile_phases(ranks.once)),
         "by_kernel": [
             {"kernel": total.key[0], "graph": total.key[1], **_sums(total, totals.timed)}
             | {"gb_per_s": total.gb_per_s, "bound": total.bound}

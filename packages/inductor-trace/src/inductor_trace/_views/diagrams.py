@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import graphviz
 
 from .._model import Call, Graph, Node, Source, Step
+from .._operators import is_view
 from . import words
 from .words import Places
 
@@ -29,27 +30,6 @@ STYLES = {
     "fused": {"shape": "box", "style": "filled,rounded,bold", "fillcolor": "#fde8c8"},
 }
 _CLUSTER_COLOURS = {"extern": "#dbe9fb", "fallback": "#dbe9fb", "template": "#eadcf8"}
-# Views launch nothing, and in a transformer they are half of all nodes.
-_VIEWS = frozenset(
-    [
-        "getitem",
-        "alias",
-        "expand",
-        "permute",
-        "reshape",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "t",
-        "transpose",
-        "unsqueeze",
-        "view",
-        "_unsafe_view",
-        "input",
-    ]
-)
 
 
 @dataclass(frozen=True)
@@ -104,7 +84,7 @@ def _step_lines(step: Step, call: Call | None, places: Places) -> list[str]:
 
 
 def fx_parts(graph: Graph, places: Places) -> Iterator[Part]:
-    """A node that several kernels compute again is drawn in each of them."""
+    """A node that several kernels compute again is drawn in each. Views are left out."""
     nodes = {node.name: node for node in graph.nodes}
     order = {name: index for index, name in enumerate(nodes)}
     clusters = []
@@ -112,7 +92,7 @@ def fx_parts(graph: Graph, places: Places) -> Iterator[Part]:
         members = [
             nodes[name] for name in sorted(set(call.nodes) & set(nodes), key=order.__getitem__)
         ]
-        clusters.append([node for node in members if not _is_view(node)] or members[-1:])
+        clusters.append([node for node in members if not is_view(node.op)] or members[-1:])
     for number, calls in enumerate(_split([len(cluster) for cluster in clusters]), 1):
         dot = _new(graph, number)
         drawn: dict[str, str] = {}
@@ -141,10 +121,6 @@ def fx_parts(graph: Graph, places: Places) -> Iterator[Part]:
         yield Part(FX, number, tuple(calls), dot.source)
 
 
-def _is_view(node: Node) -> bool:
-    return node.op.rpartition(".")[2] in _VIEWS
-
-
 def _operands(node: Node, nodes: dict[str, Node]) -> list[str]:
     """The node's inputs, and what those that are views look at."""
     found: dict[str, None] = {}
@@ -153,7 +129,7 @@ def _operands(node: Node, nodes: dict[str, Node]) -> list[str]:
         name = pending.pop()
         if name in nodes and name not in found:
             found[name] = None
-            if _is_view(nodes[name]):
+            if is_view(nodes[name].op):
                 pending += nodes[name].inputs
     return list(found)
 

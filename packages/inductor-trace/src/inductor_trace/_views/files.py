@@ -13,22 +13,30 @@ from filelock import FileLock
 from .. import _folder
 from .._common.files import write_atomic
 from .._load import load
+from .._ranks import Ranks
 from . import diagrams
 from .diagrams import Part
 from .report import Drawing, render_report
 from .words import Places
 
+_CALLS_DRAWN_ON_IMPORT = 200
 _NO_DOT = "Graphviz's dot program is not installed, so the diagrams are only written as .dot files"
 
 
 def write_views(folder: Path, everything: bool = False) -> list[str]:
-    """Return what the user should be told. `everything` includes views that were switched off."""
-    options = _folder.read_manifest(folder).options
-    skip = frozenset() if everything else options.skip
+    """Return what the user should be told. `everything` includes views that were left out."""
+    manifest = _folder.read_manifest(folder)
+    skip = frozenset() if everything else manifest.options.skip
     # Not the folder's own lock: a rank that starts late must not wait for another's layout.
     with FileLock(folder / ".views.lock"):
-        trace = load(folder)
+        ranks = Ranks(load(folder))
+        trace = ranks.once
         places = Places(trace, folder)
+        notes = []
+        calls = sum(len(graph.calls) for graph in trace.graphs)
+        if manifest.imported and not everything and calls > _CALLS_DRAWN_ON_IMPORT:
+            skip |= {diagrams.FX}
+            notes.append("this log is large, so its diagrams wait for `inductor-trace report`")
         makers = {diagrams.SCHEDULER: diagrams.scheduler_parts, diagrams.FX: diagrams.fx_parts}
         parts = [
             (graph.id, part)
@@ -40,8 +48,8 @@ def write_views(folder: Path, everything: bool = False) -> list[str]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             drawings = list(pool.map(lambda item: _draw(folder, *item), parts))
         if "report" not in skip:
-            write_atomic(folder / _folder.REPORT, render_report(trace, folder, places, drawings))
-    return list(dict.fromkeys(drawing.problem for drawing in drawings if drawing.problem))
+            write_atomic(folder / _folder.REPORT, render_report(ranks, folder, places, drawings))
+    return [*notes, *dict.fromkeys(drawing.problem for drawing in drawings if drawing.problem)]
 
 
 def _draw(folder: Path, graph_id: str, part: Part) -> Drawing:

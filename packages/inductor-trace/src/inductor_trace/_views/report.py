@@ -19,7 +19,8 @@ from typing import Any
 import jinja2
 
 from .. import _folder
-from .._model import Call, Graph, Source, Trace
+from .._model import Call, Compile, Graph, Source
+from .._ranks import Ranks
 from . import words
 from .advice import findings
 from .diagrams import STYLES, Part
@@ -46,8 +47,9 @@ class Drawing:
     problem: str | None = None
 
 
-def render_report(trace: Trace, folder: Path, places: Places, drawings: Sequence[Drawing]) -> str:
-    data = _Data(trace, places)
+def render_report(ranks: Ranks, folder: Path, places: Places, drawings: Sequence[Drawing]) -> str:
+    trace = ranks.once
+    data = _Data(ranks, folder, places)
     blobs: dict[str, object] = {"trace": data.overview(drawings)}
     for index, graph in enumerate(trace.graphs):
         blobs[f"graph-{index}"] = data.listings(graph, folder / _folder.GRAPHS / graph.id)
@@ -75,8 +77,9 @@ def _pack(value: object) -> str:
 class _Data:
     """A call is named by its index in the whole trace, and a file by its index in `files`."""
 
-    def __init__(self, trace: Trace, places: Places) -> None:
-        self._trace, self._places = trace, places
+    def __init__(self, ranks: Ranks, folder: Path, places: Places) -> None:
+        self._ranks, self._folder, self._places = ranks, folder, places
+        self._trace = trace = ranks.once
         self._totals = Totals(trace)
         self._files = {file: index for index, file in enumerate(places.files)}
         self._graphs = {graph.id: index for index, graph in enumerate(trace.graphs)}
@@ -85,13 +88,15 @@ class _Data:
 
     def overview(self, drawings: Sequence[Drawing]) -> dict[str, Any]:
         trace, totals, places = self._trace, self._totals, self._places
-        notes = [missing_part(trace, totals)]
+        notes = [self._ranks.note, missing_part(trace, totals)]
         if ending := words.ending(trace.exit_code):
             notes.append(f"This is what had finished when {ending}.")
         gaps = [(gap.part, gap.reason) for gap in trace.gaps]
         gaps += dict.fromkeys(("diagrams", d.problem) for d in drawings if d.problem)
         return {
             "timed": totals.timed,
+            "unit": totals.unit,
+            "imported": trace.imported,
             "whole": totals.whole,
             "notes": list(filter(None, notes)),
             "gaps": gaps,
@@ -100,13 +105,14 @@ class _Data:
                 {"path": file, "name": places.name(file), "lines": places.lines(file)}
                 for file in places.files
             ],
-            "findings": findings(trace, totals),
+            "findings": findings(trace, totals, self._ranks.differences),
             "breaks": trace.graph_breaks,
             "recompiles": trace.recompiles,
             "failures": trace.failures,
             "compiles": [
                 {"seconds": c.seconds, "name": ".".join(filter(None, (c.module, c.function)))}
                 | {"id": c.id, "file": c.file, "line": c.line, "graphs": c.graphs}
+                | {"files": self._files_of(c)}
                 for c in trace.compiles
             ],
             "phases": compile_phases(trace),
@@ -142,6 +148,14 @@ class _Data:
             "calls": [call.nodes for call in graph.calls],
         }
 
+    def _files_of(self, compile: Compile) -> list[str]:
+        """Links to these work while the page lies in its folder."""
+        folders = [self._folder / _folder.COMPILES / compile.id]
+        folders += [self._folder / _folder.GRAPHS / name for name in compile.graphs]
+        files = (file for folder in folders for file in sorted(folder.rglob("*")))
+        kept = (file for file in files if file.is_file() and file.suffix not in (".dot", ".svg"))
+        return [file.relative_to(self._folder).as_posix() for file in kept]
+
     def _graph(self, graph: Graph) -> dict[str, Any]:
         origins = {node.name: node.origins for node in graph.nodes}
 
@@ -152,6 +166,7 @@ class _Data:
 
         return {
             "id": graph.id,
+            "ranks": self._ranks.of_graph(graph),
             "kind": graph.kind,
             "cached": graph.cached,
             "failed": graph.failed,
@@ -195,7 +210,9 @@ class _Data:
         return {
             "file": self._files.get(source.file),
             "line": source.line,
-            "module": self._totals.module_name(graph, source.module),
+            "module": None
+            if self._trace.imported
+            else self._totals.module_name(graph, source.module),
             "share": source.share,
             "inferred": source.inferred,
         }

@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
-from rich.console import Console
 from rich.text import Text
 
 from .._folder import REPORT
 from .._model import Call, Graph, Source, Trace, Unfused
+from .._ranks import Ranks
 from . import words
 from .advice import findings
+from .screen import Screen
 from .totals import Total, Totals, compile_phases
 
 _FINDINGS, _KERNELS, _LINES, _MODULES, _PAIRS, _GAPS, _CALLS = 3, 5, 4, 3, 2, 3, 12
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "cost": "bold"}
-# Where output is piped there is no width to fit.
-_PIPE_WIDTH = 120
 
 
-class Terminal:
-    def __init__(self, trace: Trace, folder: Path, stderr: bool = False) -> None:
-        self._trace, self._folder = trace, folder
-        self._totals = Totals(trace)
+class Terminal(Screen):
+    def __init__(self, trace: Trace, folder: Path, named: Path, stderr: bool = False) -> None:
+        """`named` is the folder or archive as the user gave it."""
+        super().__init__(stderr)
+        self._ranks, self._named = Ranks(trace), named
+        self.trace = self._ranks.once
+        self._totals = Totals(self.trace)
         self._places = words.Places(trace, folder)
-        self._console = Console(stderr=stderr, highlight=False)
-        if not self._console.is_terminal:
-            self._console.width = max(self._console.width, _PIPE_WIDTH)
 
     def summary(self) -> None:
         self._overview()
@@ -64,11 +62,11 @@ class Terminal:
             self._line((f"and {len(calls) - _CALLS} more; --json lists them all", "dim"))
 
     def _overview(self) -> None:
-        trace = self._trace
+        trace = self.trace
         kinds = Counter(graph.kind for graph in trace.graphs)
         facts = [words.counted(len(trace.graphs), "graph")]
         if kinds:
-            cached = sum(graph.cached for graph in trace.graphs)
+            cached = sum(bool(graph.cached) for graph in trace.graphs)
             parts = [f"{count} {kind}" for kind, count in kinds.items()]
             facts[0] += f" ({', '.join(parts)}{f'; {cached} cached' if cached else ''})"
         facts += [
@@ -79,13 +77,15 @@ class Terminal:
         if trace.failures:
             facts.append(words.counted(len(trace.failures), "failed compile"))
         self._line((", ".join(facts), "bold"), wrap=True)
+        if self._ranks.note:
+            self._line(self._ranks.note, wrap=True)
         if ending := words.ending(trace.exit_code):
             self._line((f"This is what had finished when {ending}.", "red"))
         if note := missing_part(trace, self._totals):
             self._line((note, "yellow"), wrap=True)
 
     def _findings(self) -> None:
-        found = findings(self._trace, self._totals)
+        found = findings(self.trace, self._totals, self._ranks.differences)
         if not found:
             return
         more = f" ({_FINDINGS} of {len(found)})" if len(found) > _FINDINGS else ""
@@ -101,10 +101,8 @@ class Terminal:
 
     def _kernels(self) -> None:
         totals = self._totals
-        measure = (
-            f"time ({words.duration(totals.time_us)} in all)" if totals.timed else "bytes moved"
-        )
-        self._heading(f"Kernels by {measure}")
+        whole = f" ({words.duration(totals.time_us)} in all)" if totals.timed else ""
+        self._heading(f"Kernels by {totals.unit}{whole}")
         rows = []
         for total in totals.kernels[:_KERNELS]:
             call = total.parts[0][2]
@@ -126,7 +124,8 @@ class Terminal:
         self._table(rows, numbers=2)
 
     def _lines_and_modules(self) -> None:
-        self._heading("Source lines")
+        if self._totals.lines:
+            self._heading("Source lines")
         self._table(
             (
                 [
@@ -160,24 +159,23 @@ class Terminal:
 
     def _footer(self) -> None:
         self._line()
-        phases = compile_phases(self._trace)
+        phases = compile_phases(self.trace)
         if whole := sum(seconds for _, seconds in phases):
             parts = ", ".join(f"{phase} {seconds / whole:.0%}" for phase, seconds in phases[:4])
             self._line((f"Compile time {words.duration(whole * 1e6)}", "bold"), f": {parts}")
-        gaps = self._trace.gaps
+        gaps = self.trace.gaps
         for gap in gaps[:_GAPS]:
             self._line(("Not collected", "yellow"), f": {gap.part}: {gap.reason}")
         if len(gaps) > _GAPS:
             self._line(("Not collected", "yellow"), f": {len(gaps) - _GAPS} more, in the report")
-        report = self._folder / REPORT
-        make = f"run inductor-trace report {shlex.quote(str(self._folder))}"
+        report = self._named / REPORT
+        make = f"run inductor-trace report {shlex.quote(str(self._named))}"
         self._line(
             ("Report", "bold"), f": {report.resolve() if report.exists() else make}", wrap=True
         )
 
     def _amount(self, total: Total[Any]) -> list[str | Text]:
-        write = words.duration if self._totals.timed else words.size
-        return [f"{total.share:.0%}", write(total.cost)]
+        return [f"{total.share:.0%}", self._totals.written(total.cost)]
 
     def _place(self, source: Source | None) -> Text:
         place = self._places.place(source.file, source.line) if source else "no source line"
@@ -185,50 +183,21 @@ class Terminal:
 
     def _context(self, graph: Graph, source: Source) -> list[str | Text]:
         code = Text(words.plain(self._places.code(source.file, source.line)), "dim")
-        return [self._totals.module_name(graph, source.module), code]
+        return ["" if self.trace.imported else self._totals.module_name(graph, source.module), code]
 
     def _ends(self, pair: Unfused) -> Text:
         return Text(" -> ").join(map(self._place, (pair.first_source, pair.second_source)))
-
-    def _heading(self, text: str) -> None:
-        self._line()
-        self._line((text, "bold underline"))
-
-    def _table(self, rows: Iterable[Sequence[str | Text]], numbers: int = 1) -> None:
-        """Aligned columns, the first `numbers` of them to the right. Only the last is cut."""
-        cells = [[c if isinstance(c, Text) else Text(words.plain(c)) for c in row] for row in rows]
-        widths = [
-            max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)
-        ]
-        for row in cells:
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-                cell.align("right" if index < numbers else "left", width)
-            self._line("  ", Text("  ").join(c for c, w in zip(row, widths, strict=True) if w))
-
-    def _line(self, *parts: str | tuple[str, str] | Text, wrap: bool = False) -> None:
-        """Print text as text: rich reads no markup in a `Text`, and `plain` removes escapes."""
-        text = Text()
-        for part in parts:
-            if isinstance(part, Text):
-                text.append(part)
-            else:
-                content, style = (part, "") if isinstance(part, str) else part
-                text.append(words.plain(content), style)
-        text.rstrip()
-        if not wrap:
-            text.truncate(self._console.width, overflow="ellipsis")
-        encoding = self._console.encoding
-        text.plain = text.plain.encode(encoding, "replace").decode(encoding)
-        self._console.print(text, soft_wrap=True)
 
 
 def missing_part(trace: Trace, totals: Totals) -> str | None:
     """Why a trace has no kernels or no times, if it has none."""
     if not trace.compiles:
         return "Nothing was compiled: torch.compile starts only when its result is called."
+    if not trace.graphs and trace.imported:
+        return "The log has no graph of Inductor's, so there are no kernels to show."
     if not trace.graphs:
         return "No graph reached Inductor, so there are no kernels to show."
-    if totals.timed or not totals.kernels:
+    if totals.timed or not totals.kernels or trace.imported:
         return None
     if trace.profiled:
         return "No kernel was timed: a graph's first run is left out, so run it at least twice."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from .._model import Bound, Call, Graph, Trace, Unfused, giga_rate
+from . import words
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -21,7 +22,7 @@ class Total(Generic[Key]):
     bytes: float | None = 0.0
     flops: float | None = 0.0
     cost: float = 0.0
-    """What rows are ranked by: time if there is any, or else bytes moved."""
+    """What rows are ranked by: see `Totals.unit`."""
     share: float = 0.0
     parts: list[tuple[float, Graph, Call]] = field(default_factory=list)
     """The calls with their costs, the largest first."""
@@ -62,6 +63,9 @@ class Totals:
         self._calls = [(graph, call) for graph in trace.graphs for call in graph.calls]
         self.time_us = sum(call.total_us for _, call in self._calls)
         self.timed = self.time_us > 0
+        sized = any(call.bytes is not None for _, call in self._calls)
+        self.unit = "time" if self.timed else "bytes moved" if sized else "number of calls"
+        """What costs are measured in: the best that the trace has."""
         self.whole = sum(self.cost(call) for _, call in self._calls)
         # After a graph break, paths start at another module, and `fc` may be another `fc`.
         self._several_roots = len({g.root_module for g in trace.graphs if g.calls}) > 1
@@ -72,7 +76,14 @@ class Totals:
         self.handovers = _handovers(trace)
 
     def cost(self, call: Call) -> float:
-        return call.total_us if self.timed else call.bytes or 0
+        if self.timed:
+            return call.total_us
+        return call.bytes or 0 if self.unit == "bytes moved" else 1
+
+    def written(self, cost: float) -> str:
+        if self.timed:
+            return words.duration(cost)
+        return words.size(cost) if self.unit == "bytes moved" else f"{round(cost, 1):g}"
 
     def module_name(self, graph: Graph, path: str | None) -> str:
         if not path:

@@ -62,7 +62,7 @@ const diagrams = {
           ? Object.entries(trace.legend).map(([kind, colour]) => h("span", { class: "key", style: colour ? `background:${colour}` : "border-style:dashed" }, kind))
           : dim("Views and inputs are left out.")),
       canvas);
-    if (!drawing || drawing.problem) return fill(canvas, h("p", null, drawing?.problem ?? "This trace has no such diagram."));
+    if (!drawing || drawing.problem) return fill(canvas, h("p", null, drawing?.problem ?? (trace.imported && this.diagram === "graph_diagram" ? `The scheduler's graph is ${NOT_RECORDED} in a log.` : "This diagram was left out; inductor-trace report draws it.")));
     const svg = safeSvg(await unpack(`drawing-${trace.drawings.indexOf(drawing)}`));
     const box = svg.viewBox?.baseVal;
     if (box) {

@@ -42,7 +42,8 @@ const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
 const size = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
 const amount = (count) => scaled(count, ["", "k", "M", "G", "T"]);
 const rate = (value) => (value == null ? "" : value.toFixed(value >= 100 ? 0 : 1));
-const cost = (value) => (trace.timed ? duration(value) : size(value));
+const cost = (value) => (trace.timed ? duration(value) : trace.unit === "bytes moved" ? size(value) : String(+value.toFixed(1)));
+const NOT_RECORDED = "not recorded";
 const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const sourceText = (file, line) => trace.files[file]?.lines?.[line - 1]?.trim() ?? "";
@@ -141,6 +142,6 @@ function table(columns, rows, { open, limit = FIRST_ROWS, current, bare } = {}) 
 
 function graphChooser(choose) {
   const options = trace.graphs.map((graph, index) =>
-    h("option", { value: index }, `${graph.id} (${graph.failed ? "failed" : counted(graph.calls.length, "call")})`));
+    h("option", { value: index }, `${graph.id} (${graph.failed ? "failed" : counted(graph.calls.length, "call")}${graph.ranks ? `; ${graph.ranks}` : ""})`));
   return h("select", { "aria-label": "Graph", onchange: (event) => choose(+event.target.value) }, options);
 }

@@ -215,7 +215,8 @@ const explore = {
     const graph = trace.graphs[call.graph];
     const figures = [
       call.time != null && `${duration(call.time)} × ${counted(call.runs, "run")}`,
-      trace.whole > 0 && `${percent(call.cost / trace.whole)} of ${trace.timed ? "kernel time" : "bytes moved"}`,
+      trace.whole > 0 && !trace.imported && `${percent(call.cost / trace.whole)} of ${trace.timed ? "kernel time" : "bytes moved"}`,
+      trace.imported && `Time, bytes and FLOPs are ${NOT_RECORDED} in a log.`,
       size(call.bytes), call.flops != null && `${amount(call.flops)}FLOP`.replace(/(\d)F/, "$1 F"),
       call.gb != null && `${rate(call.gb)} GB/s`, call.gflops != null && `${rate(call.gflops)} GFLOP/s`,
     ].filter(Boolean).map((figure) => figure.replaceAll(" ", "\u00a0")).join(" · ");
@@ -250,6 +251,6 @@ const explore = {
       h("div", { class: "card", id: "call" }, h("h2", null, h("div", { class: "clip" }, kernelName(call.kernel)), h("small", null, graph.kind), boundTag(call.bound)),
         h("p", null, figures), selected && [h("h2", null, `${selection.calls.length} calls selected`), selected]),
       card("Its lines", top?.module, sources, callers),
-      card("Not fused with", "", pairs.length ? pairs : h("p", { class: "dim" }, "It has no neighbours.")));
+      card("Not fused with", "", pairs.length ? pairs : h("p", { class: "dim" }, trace.imported ? `The reasons are ${NOT_RECORDED} in a log.` : "It has no neighbours.")));
   },
 };

@@ -8,7 +8,7 @@ const COLUMNS = {
     const most = rows.reduce((largest, row) => Math.max(largest, row.cost), 0) / trace.whole;
     return { title: "Share", width: "130px", value: (row) => row.cost, show: (row) => bar(row.cost / trace.whole || 0, most, row.bound) };
   },
-  cost: () => ({ title: trace.timed ? "Time" : "Moved", help: trace.timed && "Summed over all timed runs", width: "76px", number: true, value: (row) => row.cost, show: (row) => cost(row.cost) }),
+  cost: () => ({ title: trace.timed ? "Time" : trace.imported ? "Count" : "Moved", help: trace.timed && "Summed over all timed runs", width: "76px", number: true, value: (row) => row.cost, show: (row) => cost(row.cost) }),
   each: () => ({ title: "Each run", width: "80px", number: true, value: (row) => row.time, show: (row) => duration(row.time) }),
   order: () => ({ title: "#", help: "Order of execution", width: "52px", number: true, value: (row) => row.calls[0] + 1 }),
   kernel: () => ({ title: "Kernel", value: (row) => topCall(row).kernel, show: (row) => kernelName(topCall(row).kernel) }),
@@ -33,6 +33,7 @@ const COLUMNS = {
 
 function costTable(rows, names, options) {
   const useless = trace.timed ? [] : ["each", "gb", "gflops", "bytes"];
+  if (trace.imported) useless.push("flops", "bound", "owner", "calls");
   if (!trace.graphs.some((graph) => graph.kind === "backward")) useless.push("backward");
   const columns = names.split(" ").filter((name) => !useless.includes(name)).map((name) => COLUMNS[name](rows));
   const open = (row) => (Array.isArray(row.key) ? explore.selectLine(...row.key) : explore.selectCalls(row.calls));

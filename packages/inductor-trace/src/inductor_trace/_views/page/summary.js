@@ -16,7 +16,7 @@ function statsCard() {
     stat(trace.graphs.length, cached ? `graphs, ${cached} from the cache` : "graphs"),
     stat(trace.calls.length, "kernel calls"),
     trace.timed && stat(duration(trace.whole), `in kernels, over ${counted(runs, "run")}`),
-    stat(duration(seconds * 1e6), "compiling"),
+    stat(seconds ? duration(seconds * 1e6) : NOT_RECORDED, "compiling"),
     stat(trace.breaks.length, "graph breaks", true),
     stat(trace.recompiles.length, "recompiles", true),
     stat(trace.failures.length, "failed compiles", true)));
@@ -34,7 +34,7 @@ function findingsCard() {
 
 function topCard(title, rows, columns, grouping) {
   const all = h("a", { href: "#kernels", onclick: () => Object.assign(kernels, { grouping, filter: "" }) }, "All");
-  const element = card(title, trace.timed ? "by time" : "by bytes moved", costTable(rows.slice(0, TOP_ROWS), columns));
+  const element = card(title, `by ${trace.unit}`, costTable(rows.slice(0, TOP_ROWS), columns));
   element.firstChild.append(all);
   return rows.length > 0 && element;
 }
@@ -83,16 +83,20 @@ function autotuningCard() {
 function compilesCard() {
   const link = (id) => {
     const index = trace.graphs.findIndex((graph) => graph.id === id);
-    const { cached, failed } = trace.graphs[index];
-    return [h("a", { href: "#explore", onclick: action(() => explore.selectGraph(index)) }, id), dim(failed ? " (failed) " : cached ? " (cached) " : " ")];
+    const { cached, failed, ranks } = trace.graphs[index];
+    const remarks = [failed && "failed", cached && "cached", ranks].filter(Boolean).join("; ");
+    return [h("a", { href: "#explore", onclick: action(() => explore.selectGraph(index)) }, id), dim(remarks ? ` (${remarks}) ` : " ")];
   };
-  const versions = new Set(trace.processes.map((process) => `torch ${process.torch}, Python ${process.python}`));
+  const versions = new Set(trace.processes.map((process) => `torch ${process.torch ?? NOT_RECORDED}, Python ${process.python ?? NOT_RECORDED}`));
   return trace.compiles.length > 0 && wide(card("Compiles", [...versions].join("; "), table([
     { title: "Id", width: "110px", value: (row) => row.id },
-    { title: "Time", width: "76px", number: true, value: (row) => row.seconds, show: (row) => duration(row.seconds * 1e6) },
+    { title: "Time", width: "76px", number: true, value: (row) => row.seconds, show: (row) => (row.seconds ? duration(row.seconds * 1e6) : dim("unknown")) },
     { title: "Function", value: (row) => row.name },
     { title: "Defined at", value: (row) => row.file, show: (row) => placeLink(fileIndex(row.file), row.line) },
     { title: "Graphs", wrap: true, value: (row) => row.graphs.length, show: (row) => row.graphs.map(link) },
+    { title: "Files", help: "These open while the page lies in the trace's folder", wrap: true, value: (row) => row.files.length, show: (row) =>
+      h("details", null, h("summary", null, counted(row.files.length, "file")), row.files.map((file) =>
+        h("div", null, h("a", { href: `./${file.split("/").map(encodeURIComponent).join("/")}`, class: "mono" }, file.split("/").slice(1).join("/"))))) },
   ], trace.compiles, { limit: 20 })));
 }
 

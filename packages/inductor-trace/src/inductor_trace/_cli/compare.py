@@ -1,0 +1,137 @@
+"""The commands that compare. Each exits with 1 for a difference, and with 2 for bad input."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from .._archive import opened
+from .._check import Limits, violations
+from .._comparing.model import Diff
+from .._comparing.side import Side
+from .._comparing.traces import compare
+from .._folder import FORMAT, TraceError, printable
+from .._load import load
+from .._replay import find_graph
+from .._replay import replay as replay_graph
+from .._views.diff import DiffScreen, render_diff
+from .._views.files import write_views
+from .._views.words import counted
+from .common import Folder, Force, Json, print_json, refuse_to_replace, tell, write_file
+
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="PERCENT", min=0, help="Count a graph's time if it moves by more."),
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=0, help="The most on any rank.")]
+
+
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A", help="The earlier trace.")],
+    after: Annotated[Path, typer.Argument(metavar="B", help="The later trace.")],
+    time_threshold: Threshold = None,
+    json: Json = False,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Also write a page.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Show what changed between two traces. Exits with 1 if anything did."""
+    if output:
+        refuse_to_replace(output, force)
+    with opened(before) as one, opened(after) as other:
+        found = compare(Side(load(one), one), Side(load(other), other), time_threshold)
+    if output:
+        write_file(output, render_diff(found, str(before), str(after)))
+    if json:
+        print_json({"format": FORMAT, **_as_json(found)})
+    else:
+        DiffScreen().show(found)
+    raise typer.Exit(int(bool(found.changes)))
+
+
+def check(
+    folder: Folder,
+    max_graph_breaks: Limit = None,
+    max_recompiles: Limit = None,
+    max_kernels: Limit = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="BASELINE", help="Fail on new breaks or recompiles, or more kernels."),
+    ] = None,
+    time_threshold: Threshold = None,
+    json: Json = False,
+) -> None:
+    """Exit with 1 if a trace is past a limit, is worse than a baseline, or has a failed compile."""
+    limits = Limits(
+        max_graph_breaks=max_graph_breaks,
+        max_recompiles=max_recompiles,
+        max_kernels=max_kernels,
+        against=against,
+        time_threshold=time_threshold,
+    )
+    found = violations(folder, limits)
+    if json:
+        print_json({"format": FORMAT, "passed": not found, "violations": found})
+    elif found:
+        print(printable("\n".join(map(str, found))))
+    else:
+        print("Passed." if limits != Limits() else "No compile failed. No limit was given.")
+    raise typer.Exit(int(bool(found)))
+
+
+def replay(
+    folder: Folder,
+    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="Its id, or a part of just one.")],
+    config: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An Inductor setting to try.")
+    ] = None,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Defines a custom operator."),
+    ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Also run a trace that was imported from a log.")
+    ] = False,
+    json: Json = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Keep the replay's own trace here."),
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Compile one graph again, without its program, and compare.
+
+    This RUNS CODE from the trace: replay only what you would run as a script.
+    Exits with 1 if the stored settings no longer give the stored kernels.
+    """
+    with opened(folder) as root, tempfile.TemporaryDirectory() as temporary:
+        trace = load(root)
+        found = find_graph(trace, graph)
+        if trace.imported and not trust:
+            raise TraceError("this trace was imported, and replay runs code from it; add --trust")
+        if output and output.resolve() == root.resolve():
+            raise TraceError("-o must be another folder than the trace that is replayed")
+        target = output or Path(temporary)
+        same, changed = replay_graph(trace, root, found, config or (), modules or (), target, force)
+    if output:
+        tell(write_views(output, everything=True))
+    if json:
+        with_config = changed and _as_json(changed)
+        print_json({"format": FORMAT, "graph": found.id, **_as_json(same), "config": with_config})
+    else:
+        calls = counted(len(found.calls), "kernel call")
+        shown = msgspec.structs.replace(same, times=()) if changed else same
+        DiffScreen().show(shown, f"{found.id} compiled again to the same {calls}.")
+        if changed:
+            print()
+            DiffScreen().show(changed, "These settings are those that it had.")
+    raise typer.Exit(int(bool(same.changes)))
+
+
+def _as_json(found: Diff) -> dict[str, Any]:
+    return {"changed": bool(found.changes), **msgspec.structs.asdict(found)}

@@ -1,0 +1,85 @@
+"""The commands that make a trace."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import _folder
+from .._importing.importer import MAX_RECORD_MB, import_logs
+from .._launch import number_in_environment, start_trace
+from .._load import load
+from .._run import check_program, exit_like, run_traced
+from .._views.files import write_views
+from .._views.terminal import Terminal
+from .common import Force, tell
+
+Output = Annotated[
+    Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder.")
+]
+Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Print no summary.")]
+
+
+def run(
+    program: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="All after SCRIPT goes to the script."),
+    ],
+    output: Output,
+    module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
+    ] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Time every kernel call.")] = False,
+    cprofile: Annotated[
+        bool, typer.Option("--cprofile", help="Keep a cProfile of each compile.")
+    ] = False,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Leave out any of: {', '.join(_folder.ARTIFACTS)}."),
+    ] = None,
+    save_inputs: Annotated[
+        bool, typer.Option("--save-inputs", help="Keep input tensors and weights, for replay.")
+    ] = False,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Trace an unmodified program, and the processes that it starts.
+
+    The program's output and exit code stay as they are. The summary goes to standard error.
+    """
+    options = _folder.make_options(profile, cprofile, skip or (), save_inputs)
+    check_program(program[0], module)
+    arguments = ["-m", *program] if module else program
+    folder = output.resolve()
+    start_trace(folder, arguments, options, force)
+    exit_code = run_traced(folder, arguments)
+    try:
+        # Of a job's ranks, the last to end speaks for all. So does any that fails.
+        ended = _folder.record_exit(folder, exit_code)
+        if exit_code or ended >= (number_in_environment("LOCAL_WORLD_SIZE") or 1):
+            tell(write_views(folder))
+            if not quiet:
+                Terminal(load(folder), folder, output, stderr=True).summary()
+    except Exception as error:
+        tell([f"the report could not be written: {error}"])
+    exit_like(exit_code)
+
+
+def import_(
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG_OR_FOLDER...", help="Plain or gzipped.")
+    ],
+    output: Output,
+    max_record_mb: Annotated[
+        float, typer.Option(min=0.001, max=1e5, help="Refuse a log with a larger record.")
+    ] = MAX_RECORD_MB,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Turn TORCH_TRACE logs into a trace. Nothing in them is run."""
+    tell(import_logs(logs, output, force, max_record_mb))
+    tell(write_views(output))
+    if not quiet:
+        Terminal(load(output), output, output).summary()

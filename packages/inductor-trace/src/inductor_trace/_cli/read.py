@@ -1,0 +1,105 @@
+"""The commands that present one trace."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import _archive, _folder
+from .._archive import opened
+from .._folder import TraceError
+from .._load import load
+from .._model import Call, Graph, Trace
+from .._views.as_json import as_json, call_json
+from .._views.files import write_views
+from .._views.terminal import Terminal
+from .._views.timeline import chrome_trace
+from .common import Folder, Force, Json, print_json, refuse_to_replace, tell, write_file
+
+File = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here.")]
+
+
+def show(
+    folder: Folder,
+    json: Json = False,
+    line: Annotated[
+        str | None, typer.Option(metavar="FILE:LINE", help="Show the calls that this line causes.")
+    ] = None,
+    kernel: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Show the calls of kernels named like this.")
+    ] = None,
+) -> None:
+    """Print a one-screen summary of a trace, or a closer look at a line or a kernel."""
+    with opened(folder) as root:
+        trace = load(root)
+        if line is None and kernel is None:
+            if json:
+                print_json(as_json(trace))
+            else:
+                Terminal(trace, root, folder).summary()
+        elif json:
+            calls = _select(trace, line, kernel)
+            listed = [{"graph": graph.id, **call_json(call)} for graph, call in calls]
+            print_json({"format": trace.format, "calls": listed})
+        else:
+            terminal = Terminal(trace, root, folder)
+            title = " ".join(filter(None, (line, kernel)))
+            terminal.calls(title, _select(terminal.trace, line, kernel))
+
+
+def report(folder: Folder, output: File = None, force: Force = False) -> None:
+    """Lay out the diagrams and write report.html. That of an archive goes beside it."""
+    if output is None and folder.is_file():
+        output = folder.with_name(folder.name.removesuffix(".gz").removesuffix(".tar") + ".html")
+    if output:
+        refuse_to_replace(output, force)
+    with opened(folder) as root:
+        try:
+            tell(write_views(root, everything=True))
+        except OSError as error:
+            raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
+        if output:
+            write_file(output, (root / _folder.REPORT).read_bytes())
+    print((output or folder / _folder.REPORT).resolve())
+
+
+def pack(folder: Folder, output: File = None, force: Force = False) -> None:
+    """Write DIR.tar.gz, which every command reads. It holds copies of your source files."""
+    output = output or folder.resolve().with_name(f"{folder.resolve().name}.tar.gz")
+    with opened(folder) as root:
+        load(root)
+        refuse_to_replace(output, force)
+        tell([_archive.pack(root, output)])
+    print(output.resolve())
+
+
+def timeline(
+    folder: Folder,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="A .json file.")],
+    force: Force = False,
+) -> None:
+    """Write compile phases and kernel times as a Chrome trace, for Perfetto."""
+    refuse_to_replace(output, force)
+    with opened(folder) as root:
+        events = chrome_trace(load(root), root)
+    if not any(event["ph"] == "X" for event in events["traceEvents"]):
+        raise TraceError(f"{folder} has no recorded phases or kernel times")
+    write_file(output, _folder.encode(events))
+    print(output.resolve())
+
+
+def _select(trace: Trace, line: str | None, kernel: str | None) -> list[tuple[Graph, Call]]:
+    calls = [(graph, call) for graph in trace.graphs for call in graph.calls]
+    if line is not None:
+        file, _, number = line.rpartition(":")
+        if not file or not number.isdecimal():
+            raise TraceError(f"--line takes FILE:LINE, such as model.py:12, not {line!r}")
+        calls = trace.calls_at(file, int(number))
+    if kernel is not None:
+        # The summary shortens a long name in the middle; that form is understood too.
+        start, _, end = kernel.partition("…")
+        exact = [pair for pair in calls if pair[1].kernel == kernel]
+        calls = exact or [p for p in calls if start in p[1].kernel and p[1].kernel.endswith(end)]
+    return calls

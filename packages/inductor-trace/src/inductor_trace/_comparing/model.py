@@ -1,0 +1,67 @@
+"""The result of a comparison, under the names that `diff --json` prints."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+Subject = Literal[
+    "graph", "kernel", "operators", "graph break", "recompile", "failure", "setting", "time"
+]
+How = Literal["added", "removed", "changed", "fused otherwise", "reordered", "slower", "faster"]
+
+
+class Line(Struct, frozen=True):
+    file: str
+    line: int | None
+    name: str
+    """The file's shortest distinct name, and the line's number."""
+    code: str
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    subject: Subject
+    how: How
+    detail: str
+    graph: str | None = None
+    before: tuple[str, ...] = ()
+    """Kernels, or values."""
+    after: tuple[str, ...] = ()
+    lines_before: tuple[Line, ...] = ()
+    lines_after: tuple[Line, ...] = ()
+    count: int = 1
+    """How many places have this same change, as the layers of a model do."""
+
+    @property
+    def title(self) -> str:
+        times = f" in {self.count} places" if self.count > 1 else ""
+        where = f" ({self.graph})" if self.graph else ""
+        return f"{self.subject.capitalize()} {self.how}{times}{where}"
+
+
+class LineTime(Struct, frozen=True):
+    line: Line
+    before_us: float
+    after_us: float
+
+
+class GraphTime(Struct, frozen=True):
+    """Kernel time in one run."""
+
+    graph: str
+    before_us: float
+    after_us: float
+    lines: tuple[LineTime, ...]
+    """Those whose time has moved most."""
+
+    @property
+    def percent(self) -> float:
+        return 100 * (self.after_us / self.before_us - 1)
+
+
+class Diff(Struct, frozen=True):
+    changes: tuple[Change, ...]
+    times: tuple[GraphTime, ...]
+    notes: tuple[str, ...]
+    """What could not be compared."""

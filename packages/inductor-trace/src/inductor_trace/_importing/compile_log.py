@@ -1,0 +1,172 @@
+"""The records of one compile, as they arrive."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from .. import _folder, _printed_graph
+from .._common.files import write_atomic
+from .._model import Gap, GraphKind
+from .._printed_graph import Statement
+from .._recording.compiles import Context
+from .._recording.facts import Facts, artifact_files
+from .._recording.writer import Writer
+from . import code, graphs
+from .graphs import Texts
+from .records import loose_json
+
+_GRAPH_FILES = {
+    "fx_graph_runnable": graphs.RUNNABLE,
+    "before_post_grad_graph": graphs.READABLE,
+    "inductor_post_grad_graph": graphs.TRANSFORMED,
+    "after_post_grad_graph": graphs.TRANSFORMED,
+    "inductor_output_code": graphs.PYTHON,
+    "inductor_aot_wrapper_code": graphs.CPP,
+    "inductor_aot_code": graphs.CPP,
+}
+_AOT_GRAPH = re.compile(r"aot_(forward|backward|inference)_graph")
+_CACHE = {"fx_graph_cache_hit": True, "fx_graph_cache_miss": False, "fx_graph_cache_bypass": False}
+
+
+def makes_graph(kind: str) -> bool:
+    return kind in _GRAPH_FILES
+
+
+class Shelf:
+    """Keeps the records that the trace has no place of its own for, so that none is lost."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._taken: Counter[str] = Counter()
+        self._headers: list[str] = []
+
+    def add_payload(self, kind: str, text: str) -> None:
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", kind)[:80].lower() or "record"
+        self._taken[name] += 1
+        number = f".{self._taken[name]}" if self._taken[name] > 1 else ""
+        write_atomic(self._folder / f"{name}{number}.txt", text)
+
+    def add_header(self, text: str) -> None:
+        self._headers.append(text + "\n")
+        if len(self._headers) >= 200:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._headers:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / "other.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(self._headers)
+            self._headers = []
+
+
+class CompileLog:
+    def __init__(
+        self, context: Context, writer: Writer, quote: Callable[[Iterable[Statement]], None]
+    ) -> None:
+        """`quote` is given the statements that quote the user's source."""
+        self.context, self._writer, self._quote = context, writer, quote
+        self._folder = writer.compile_folder(context.compile.id)
+        self.shelf = Shelf(self._folder / _folder.RECORDS)
+        self.clock = context.clock()
+        self.started = False
+        self._pre_grad: dict[str, Statement] = {}
+        self._aot_graphs: dict[str, str] = {}
+        self._texts = Texts()
+        self._kinds: Counter[GraphKind] = Counter()
+        self._last_loaded: int | None = None
+
+    def add_payload(self, kind: str, text: str) -> None:
+        if file := _GRAPH_FILES.get(kind):
+            if self._texts.is_past(file):
+                self._write_graph()
+            self._texts.files[file] = text
+            return
+        if kind == "inductor_aot_kernel_code" and graphs.CPP in self._texts.files:
+            self._texts.files[graphs.CPP] += "\n" + text
+            return
+        if kind == "dynamo_cpp_guards_str":
+            write_atomic(self._folder / _folder.GUARDS_FILE, text)
+            return
+        self.shelf.add_payload(kind, text)
+        if kind in _CACHE:
+            self._texts.cached = _CACHE[kind]
+        elif kind == "inductor_provenance_tracking_node_mappings":
+            self._texts.add_maps(loose_json(text))
+        elif kind == "inductor_provenance_tracking_kernel_stack_traces":
+            self._texts.add_stacks(loose_json(text))
+        elif match := _AOT_GRAPH.fullmatch(kind):
+            self._aot_graphs[match[1]] = text
+        elif kind == "dynamo_graph_break_reason":
+            self.context.graph_break(text)
+        elif kind == "recompile_reasons":
+            listed = loose_json(text)
+            self.context.recompiled(list(map(str, listed)) if isinstance(listed, list) else text)
+        elif kind == "dynamo_output_graph" or (
+            kind == "before_pre_grad_graph" and not self._pre_grad
+        ):
+            self.context.pre_grad_graph = text
+            statements = [s for graph in _printed_graph.parse(text) for s in graph.statements]
+            self._pre_grad = {statement.name: statement for statement in statements}
+            self._quote(statements)
+
+    def add_metrics(self, metrics: Mapping[str, Any], backward: bool) -> None:
+        compile = self.context.compile
+        self.context.ended(metrics)
+        self._writer.write_metrics(compile.id, metrics, backward)
+        compile.finished = True
+        self._write_graph()
+        self.shelf.flush()
+        if backward or "backward" not in self._aot_graphs:
+            self._pre_grad, self.context.pre_grad_graph = {}, None
+
+    def close(self) -> None:
+        compile = self.context.compile
+        # Outside Dynamo, no record says that a compile has ended.
+        compile.finished |= not self.started and self._texts.code is not None
+        compile.finished &= bool(compile.failure) or not self._texts.files or bool(self._texts.code)
+        self._write_graph()
+        self.shelf.flush()
+        self._writer.write_compile(compile)
+        self._writer.write_timeline(compile.id, self.context.spans)
+
+    def _write_graph(self) -> None:
+        texts, self._texts = self._texts, Texts()
+        if not texts.files:
+            return
+        compile = self.context.compile
+        kind = code.graph_kind(texts.code or "") or self._next_kind()
+        # AOTAutograd loads the forward, finds no backward, and then loads the forward again.
+        loaded = hash(texts.code) if texts.cached and kind == "forward" else None
+        if loaded is not None and loaded == self._last_loaded:
+            return
+        self._last_loaded = loaded
+        if printed := self._aot_graphs.pop(kind, None):
+            texts.files.setdefault(graphs.READABLE, printed)
+        self._kinds[kind] += 1
+        graph, statements = graphs.assemble(texts, kind, self._pre_grad)
+        graph = replace(
+            graph,
+            id=f"{compile.id}-{kind}" + (f".{self._kinds[kind]}" if self._kinds[kind] > 1 else ""),
+            rank=compile.rank,
+            compile_id=compile.id,
+            failed=texts.code is None and compile.failure is not None,
+        )
+        self._quote(statements)
+        facts = Facts(graph, texts.files)
+        self._writer.write_graph(graph, artifact_files(graph, facts, self.context.pre_grad_graph))
+        compile.graphs.append(graph.id)
+        if texts.code is None and not graph.failed:
+            self._writer.add_gap(Gap(f"kernel calls of {graph.id}", "the log lacks its code"))
+        elif graph.calls and not graph.nodes:
+            self._writer.add_gap(Gap(f"nodes of {graph.id}", "the log lacks its post-grad graph"))
+
+    def _next_kind(self) -> GraphKind:
+        if "forward" in self._aot_graphs:
+            return "forward"
+        return "backward" if "backward" in self._aot_graphs else "inference"

@@ -1,0 +1,95 @@
+"""Put the texts that a log has of one graph together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from .. import _settings
+from .._model import Frame, Graph, GraphKind, Origin
+from .._printed_graph import Statement
+from .._stack import parse_frames
+from .code import call_sites
+from .matching import Matching
+from .nodes import Nodes
+
+RUNNABLE, READABLE = "fx_graph_runnable.py", "fx_graph_readable.py"
+TRANSFORMED, PYTHON, CPP = "fx_graph_transformed.py", "output_code.py", "output_code.cpp"
+# The order in which torch logs them.
+_STAGES = (RUNNABLE, READABLE, TRANSFORMED, PYTHON, CPP)
+
+
+@dataclass
+class Texts:
+    files: dict[str, str] = field(default_factory=dict)
+    cached: bool | None = None
+    maps: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """Torch's provenance maps."""
+    frames: dict[str, set[Frame]] = field(default_factory=dict)
+    """All that torch lists for a call, in no order. It has these for a backward too."""
+
+    @property
+    def code(self) -> str | None:
+        return self.files.get(CPP) or self.files.get(PYTHON)
+
+    def is_past(self, file: str) -> bool:
+        """Whether a text for `file` must be of the next graph."""
+        return any(later in self.files for later in _STAGES[_STAGES.index(file) :])
+
+    def add_maps(self, maps: Any) -> None:
+        for name in ("cppCodeToPost", "postToPre"):
+            self.maps[name] = _lists(maps.get(name) if isinstance(maps, dict) else None)
+
+    def add_stacks(self, stacks: Any) -> None:
+        for call, texts in _lists(stacks).items():
+            self.frames[call] = {frame for text in texts for frame in parse_frames(text)}
+
+
+def _lists(found: Any) -> dict[str, list[str]]:
+    return {
+        key: [item for item in items if isinstance(item, str)]
+        for key, items in (found.items() if isinstance(found, dict) else ())
+        if isinstance(items, list)
+    }
+
+
+def assemble(
+    texts: Texts, kind: GraphKind, pre_grad: Mapping[str, Statement]
+) -> tuple[Graph, Iterable[Statement]]:
+    """The graph, and the statements of it that quote a source line."""
+    nodes = Nodes(
+        texts.files.get(TRANSFORMED, ""),
+        pre_grad,
+        texts.maps.get("postToPre", {}),
+        bool(texts.cached),
+    )
+    sites = call_sites(texts.code or "")
+    for site in sites:
+        site.frames = texts.frames.get(site.handle or "", set())
+    provenance = texts.maps.get("cppCodeToPost", {})
+    calls = Matching(sites, nodes, pre_grad, provenance, kind == "backward").calls()
+    origins: dict[Origin, int] = {}
+
+    def indices(name: str) -> tuple[int, ...]:
+        origin = nodes.origins[name] if nodes.nodes[name].op != "input" else None
+        return (origins.setdefault(origin, len(origins)),) if origin else ()
+
+    placed = tuple(replace(node, origins=indices(name)) for name, node in nodes.nodes.items())
+    files = {origin.stack[-1].file for origin in origins}
+    # The views learn of source files from the origins.
+    for source in (s for call in calls for s in call.sources if s.file not in files):
+        origins.setdefault(Origin((Frame(source.file, source.line, ""),)), len(origins))
+    graph = Graph(
+        kind=kind,
+        aot=CPP in texts.files,
+        cached=texts.cached,
+        code_file=CPP if CPP in texts.files else PYTHON,
+        settings=_settings.from_script(texts.files.get(RUNNABLE, "")),
+        calls=tuple(calls),
+        nodes=placed,
+        origins=tuple(origins),
+    )
+    return graph, nodes.statements

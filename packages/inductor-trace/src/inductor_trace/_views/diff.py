@@ -1,0 +1,76 @@
+"""A diff in the terminal, and as a page."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+from rich.text import Text
+
+from .._comparing.model import Change, Diff, Line
+from . import words
+from .screen import Screen
+
+_CHANGES, _LINES, _NOTES = 20, 3, 3
+
+
+class DiffScreen(Screen):
+    def show(self, diff: Diff, same: str = "No changes.") -> None:
+        self._line((headline(diff) if diff.changes else same, "bold"), wrap=True)
+        for change in diff.changes[:_CHANGES]:
+            self._change(change)
+        if len(diff.changes) > _CHANGES:
+            self._line()
+            self._line((f"and {len(diff.changes) - _CHANGES} more; --json lists them all", "dim"))
+        if diff.times:
+            self._heading("Kernel time in one run")
+        for time in diff.times:
+            span = f"{words.duration(time.before_us)} -> {words.duration(time.after_us)}"
+            self._line(f"  {time.graph}  {span}  ", (f"{time.percent:+.0f}%", "bold"))
+            self._table(
+                [
+                    f"  {words.duration(item.before_us)} -> {words.duration(item.after_us)}",
+                    Text(words.plain(item.line.name), "cyan"),
+                    Text(words.plain(item.line.code), "dim"),
+                ]
+                for item in time.lines
+            )
+        for note in diff.notes[:_NOTES]:
+            self._line((note, "yellow"))
+
+    def _change(self, change: Change) -> None:
+        self._line()
+        self._line((change.title, "bold"), f": {change.detail}")
+        self._side("-", "red", change.before, change.lines_before)
+        self._side("+", "green", change.after, change.lines_after)
+
+    def _side(self, sign: str, colour: str, names: Sequence[str], lines: Sequence[Line]) -> None:
+        if names:
+            self._line((f"  {sign} {listed(names)}", colour))
+        for line in lines[:_LINES]:
+            self._line((f"  {sign} ", colour), (line.name, "cyan"), (f"  {line.code}", "dim"))
+
+
+def headline(diff: Diff) -> str:
+    counts = Counter(f"{change.subject} {change.how}" for change in diff.changes)
+    kinds = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
+    return f"{words.counted(len(diff.changes), 'change')}: {kinds}" if counts else "No changes"
+
+
+def listed(names: Sequence[str]) -> str:
+    counts = Counter(names).items()
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
+
+
+def render_diff(diff: Diff, before: str, after: str) -> str:
+    page = resources.files(__package__) / "page"
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(duration=words.duration, listed=listed)
+    return environment.from_string((page / "diff.html").read_text("utf-8")).render(
+        diff=diff,
+        headline=headline(diff),
+        names=(before, after),
+        style=(page / "report.css").read_text("utf-8"),
+    )

@@ -1,0 +1,236 @@
+"""`diff` and `check`, on versions of one small program."""
+
+import json
+import re
+import runpy
+import shutil
+import uuid
+
+import pytest
+import torch
+
+import inductor_trace
+
+from .support import cli
+
+PROGRAM = """\
+import torch
+
+def block(x, w):
+    y = x @ w
+    y = y.sin()
+    return y * 3
+
+def model(x, w):
+    for _ in range(2):
+        x = block(x, w)
+    x = x @ w
+    top = x.amax(1, keepdim=True)
+    return x - top
+
+compiled = torch.compile(model, options={})
+for size in (32, 32, 32):
+    compiled(torch.ones(size, 32), torch.ones(32, 32))
+"""
+VERSIONS = {
+    "base": [],
+    "warm": [],
+    "moved": [("import torch\n", "import torch\n\n# A comment.\n\n"), ("sin()", "sin()  # wave")],
+    "activation": [("sin()", "cos()")],
+    "constant": [("* 3", "* 4")],
+    "operands": [("x - top", "top - x")],
+    "break": [("    x = x @ w\n", "    print(end='')\n    x = x @ w\n")],
+    "recompile": [("(32, 32, 32)", "(32, 32, 16)")],
+    "setting": [("options={}", "options={'realize_opcount_threshold': 0, 'max_fusion_size': 0}")],
+}
+
+
+@pytest.fixture(scope="module")
+def version(tmp_path_factory):
+    home, cache_tag = tmp_path_factory.mktemp("versions"), uuid.uuid4().hex
+
+    def trace_of(name):
+        if not (home / name).exists():
+            if name != "base":
+                trace_of("base")
+            text = PROGRAM
+            for old, new in VERSIONS[name]:
+                text = text.replace(old, new)
+            script = home / ("base.py" if name == "warm" else f"{name}.py")
+            script.write_text(text)
+            torch.compiler.reset()
+            skip = ["graph_diagram", "orig_fx_graph_diagram"]
+            with (
+                torch.compiler.config.patch(cache_key_tag=cache_tag),
+                inductor_trace.record(home / name, profile=True, skip=skip),
+            ):
+                runpy.run_path(str(script))
+        return home / name
+
+    return trace_of
+
+
+def changes(version, name, *more):
+    result = cli("diff", version("base"), version(name), "--json", *more)
+    found = json.loads(result.stdout)
+    assert result.returncode == found["changed"] == bool(found["changes"])
+    return found["changes"]
+
+
+def code(change, side="after"):
+    return [line["code"] for line in change[f"lines_{side}"]]
+
+
+@pytest.mark.parametrize("name", ["base", "warm", "moved"])
+def test_the_same_code_gives_no_change(version, name):
+    assert inductor_trace.load(version(name)).graphs[0].cached == (name == "warm")
+    assert changes(version, name) == []
+    assert changes(version, name, "--time-threshold", 1e9) == []
+    assert re.search(
+        r"No changes\.\s+Kernel time", cli("diff", version("base"), version(name)).stdout
+    )
+
+
+def test_a_log_and_a_recording_of_one_run_give_no_change(training, tmp_path):
+    cli("import", training.log, "-o", tmp_path / "log")
+    result = cli("diff", training.folder, tmp_path / "log")
+    assert result.returncode == 0, result.stdout
+
+
+def test_one_activation_shows_alone(version):
+    (change,) = changes(version, "activation")
+    assert (change["subject"], change["how"], change["count"]) == ("kernel", "changed", 2)
+    assert (change["detail"], change["after"]) == ("sin -> cos", ["cpp_fused_cos_mul"])
+    assert (code(change, "before"), code(change)) == (["y = y.sin()"], ["y = y.cos()"])
+
+
+@pytest.mark.parametrize(("name", "line"), [("constant", "y * 4"), ("operands", "top - x")])
+def test_a_change_that_keeps_the_kernels_names(version, name, line):
+    (change,) = changes(version, name)
+    assert code(change) == [f"return {line}"]
+
+
+def test_a_new_graph_break_and_recompile(version):
+    first, *rest = changes(version, "break")
+    assert (first["subject"], first["how"], code(first)) == (
+        "graph break",
+        "added",
+        ["print(end='')"],
+    )
+    assert ("graph", "added") in {(change["subject"], change["how"]) for change in rest}
+    recompile, graph = changes(version, "recompile")
+    assert (recompile["subject"], graph["subject"], graph["how"]) == ("recompile", "graph", "added")
+    back = json.loads(cli("diff", version("recompile"), version("base"), "--json").stdout)
+    assert [change["how"] for change in back["changes"]] == ["removed", "removed"]
+
+
+def test_settings(version):
+    found = {
+        c["detail"]: c["after"] for c in changes(version, "setting") if c["subject"] == "setting"
+    }
+    assert found == {"realize_opcount_threshold": ["0"], "max_fusion_size": ["0"]}
+
+
+def edited(folder, target, file, edit):
+    shutil.copytree(folder, target)
+    (path,) = target.glob(f"graphs/*/{file}")
+    content = json.loads(path.read_text())
+    edit(content)
+    path.write_text(json.dumps(content))
+    return target
+
+
+def test_kernels_that_are_fused_otherwise(version, tmp_path):
+    def split(graph):
+        last = graph["calls"].pop()
+        graph["calls"] += [last | {"kernel": f"cpp_{n}_9", "nodes": [n]} for n in last["nodes"]]
+
+    other = edited(version("base"), tmp_path / "split", "graph.json", split)
+    next(other.glob("graphs/*/times.json")).unlink()
+    (change,) = json.loads(cli("diff", version("base"), other, "--json").stdout)["changes"]
+    assert (change["how"], change["after"]) == ("fused otherwise", ["cpp_amax", "cpp_sub"])
+    assert code(change, "before")
+    assert "--profile" in cli("diff", version("base"), other, "--time-threshold", 5).stderr
+
+
+def test_time_counts_only_past_a_threshold(version, tmp_path):
+    def slow_down(times):
+        whole = sum(call[1] for call in times["calls"])
+        times["calls"][1][1] += whole
+
+    base = version("base")
+    slow = edited(base, tmp_path / "slow", "times.json", slow_down)
+    assert cli("diff", base, slow).returncode == 0
+    assert cli("diff", base, slow, "--time-threshold", 101).returncode == 0
+    (change,) = json.loads(cli("diff", base, slow, "--time-threshold", 99, "--json").stdout)[
+        "changes"
+    ]
+    assert (change["how"], change["detail"], code(change)) == (
+        "slower",
+        "+100% a run",
+        ["y = y.sin()"],
+    )
+    inductor_trace.check(base, against=slow, time_threshold=10)
+    with pytest.raises(inductor_trace.CheckError, match=r"base\.py:5: Time slower"):
+        inductor_trace.check(slow, against=base, time_threshold=10)
+
+
+def test_the_page_of_a_diff_keeps_text_as_text(version, training, tmp_path):
+    page = tmp_path / "diff.html"
+    assert cli("diff", version("base"), training.folder, "-o", page).returncode == 1
+    assert "&lt;/script&gt;&lt;img" in page.read_text()
+    assert "<img" not in page.read_text()
+    assert "--force" in cli("diff", version("base"), version("base"), "-o", page).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "most", "line"),
+    [
+        ("break", "--max-graph-breaks", 1, "break.py:11"),
+        ("recompile", "--max-recompiles", 1, "recompile.py:17"),
+        ("base", "--max-kernels", 6, "base.py:4"),
+    ],
+)
+def test_a_limit_holds_exactly_and_names_the_line(version, name, flag, most, line):
+    assert cli("check", version(name), flag, most).returncode == 0
+    result = cli("check", version(name), flag, most - 1)
+    assert (result.returncode, line in result.stdout) == (1, True)
+
+
+def test_against_a_baseline_only_what_is_worse_fails(version):
+    for before, after in [("base", "moved"), ("base", "activation"), ("recompile", "base")]:
+        inductor_trace.check(version(after), against=version(before))
+    result = cli("check", version("recompile"), "--against", version("base"), "--json")
+    found = json.loads(result.stdout)["violations"]
+    assert [violation["check"] for violation in found] == ["recompiles", "kernels"]
+    assert [violation["causes"][0]["line"] for violation in found] == [17, 4]
+
+
+def test_a_trace_that_lacks_what_is_counted_does_not_pass(traced, copy):
+    traced(lambda: None)
+    with pytest.raises(inductor_trace.CheckError, match="Nothing was compiled"):
+        inductor_trace.check(traced.folder, max_graph_breaks=0)
+    file = copy / "compiles/0_0/compile.json"
+    file.write_text(file.read_text().replace('"finished":true', '"finished":false'))
+    with pytest.raises(inductor_trace.CheckError, match="ended before it finished"):
+        inductor_trace.check(copy, max_recompiles=9)
+    with pytest.raises(inductor_trace.TraceError, match="0 or more"):
+        inductor_trace.check(copy, max_kernels=-1)
+
+
+def test_the_pytest_fixture(compile_gate):
+    def f(x):
+        print(end="")
+        return x + 1
+
+    compiled = torch.compile(f, backend="eager")
+    with compile_gate(max_graph_breaks=1) as baseline:
+        compiled(torch.ones(2))
+    with compile_gate(against=baseline):
+        compiled(torch.ones(2))
+    line = f.__code__.co_firstlineno + 1
+    with (
+        pytest.raises(pytest.fail.Exception, match=rf"test_diff\.py:{line}: .*print"),
+        compile_gate(max_graph_breaks=0),
+    ):
+        compiled(torch.ones(2))

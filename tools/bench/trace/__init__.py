@@ -1,0 +1,1 @@
+"""inductor-trace beside TORCH_COMPILE_DEBUG and tlparse."""
