@@ -123,6 +123,19 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_padding_mask_compiles_unless_the_encoder_makes_nested_tensors(pair, compiles):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True)
+    model, eager = pair(nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).eval())
+    nested, nested_eager = pair(nn.TransformerEncoder(layer, 3).eval())
+    inputs = torch.randn(2, 6, 32), None, torch.arange(6) >= torch.tensor([[6], [4]])
+    with torch.no_grad():
+        assert_close(model(*inputs), eager(*inputs))
+        with pytest.warns(regional_inductor.RegionalWarning, match="NestedTensor"):
+            assert_close(nested(*inputs), nested_eager(*inputs))
+    assert compiles(model) == [1]
+
+
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_eager(name, backend, pair, compiles, same_gradients):

@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import gc
 import inspect
 import io
 import threading
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -563,3 +565,38 @@ def test_cuda(pair, same_gradients, mode):
             net.zero_grad()
             net(X.cuda()).square().sum().backward()
         same_gradients(model, eager)
+
+
+@pytest.mark.parametrize("tied", [0, 2])
+def test_a_block_whose_weights_are_tied(pair, same_gradients, compiles, tied):
+    class Two(Layer):
+        def __init__(self, layer_idx):
+            super().__init__()
+            self.second = nn.Linear(4, 4)
+
+        def forward(self, x):
+            shared = self.second.weight is self.linear.weight
+            return self.second(self.linear(x)) * (2 if shared else 1)
+
+    model = Net(layer=Two)
+    model.layers[tied].second.weight = model.layers[tied].linear.weight
+    model, eager = pair(model)
+    train_both(model, eager)
+    same_gradients(model, eager)
+    assert compiles(model) == [2]
+
+
+def test_inference_mode(pair, compiles):
+    model, eager = pair(Net(), backend="aot_eager")
+    with torch.inference_mode():
+        assert_close(model(X.clone()), eager(X))
+    assert compiles(model) == [1]
+
+
+def test_a_dropped_model_frees_its_weights(pair):
+    model, _ = pair(Net(), backend="aot_eager")
+    model(X).sum().backward()
+    weights = [weakref.ref(parameter) for parameter in model.parameters()]
+    del model
+    gc.collect()
+    assert [weight() for weight in weights] == [None] * 10

@@ -405,6 +405,23 @@ def test_marked_modules_share_code_and_stay_themselves():
     assert_close(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
+def test_a_graph_with_compiled_regions_can_be_pickled():
+    wave = region(lambda x: x.sin() * 2)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(torch._dynamo.lookup_backend("regional")(graph, inputs))
+        return graphs[0]
+
+    x = torch.randn(4)
+    torch.compile(lambda x: wave(wave(x).cos()), backend=backend)(x)
+    loaded = pickle.loads(pickle.dumps(graphs[0]))
+    assert_close(loaded(x)[0], wave(wave(x).cos()))
+    with torch.profiler.profile() as profile:
+        loaded(x)
+    assert {event.name for event in profile.events()} & {"aten::sin", "aten::cos"} == {"aten::cos"}
+
+
 def test_a_marked_class_and_a_marked_method():
     spy = Spy()
 

@@ -198,3 +198,46 @@ def test_the_pass_compiles_this_packages_marks_too():
 def test_the_pass_takes_only_graph_modules():
     with pytest.raises(TypeError, match=r"expected a torch\.fx\.GraphModule, not Linear"):
         compile_subgraphs(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("closures", [False, True])
+def test_two_settings_on_one_function_are_both_used_or_refused(compile_, closures):
+    def make():
+        return lambda x: x.sin()
+
+    calls, body = [], make()
+    one, other = (
+        mark(body, spy(calls, "one")),
+        mark(make() if closures else body, spy(calls, "other")),
+    )
+    run, x = compile_(lambda x: one(other(one(x)))), torch.randn(4)
+    if closures and torch.__version__ < "2.12":
+        assert_close(run(x), x.sin().sin().sin())
+        assert [call for call in calls if " " not in call] == ["one", "other", "one"]
+    else:
+        with pytest.raises(RuntimeError, match=r"marked twice.*regional_inductor\.region"):
+            run(x)
+
+
+def test_closures_with_equal_settings_are_not_refused(compile_):
+    calls = []
+    compiler = spy(calls, "wave")
+    one, other = (mark(lambda x: x.sin(), compiler) for _ in range(2))
+    x = torch.randn(4)
+    assert_close(compile_(lambda x: one(other(x)))(x), x.sin().sin())
+    assert calls == ["compile wave", "wave", "wave"]
+
+
+def test_generate_with_torchs_mark(compile_, llama, monkeypatch):
+    model = llama(layers=2)
+    ids, arguments = torch.randint(3, 64, (1, 6)), {"min_new_tokens": 4, "max_new_tokens": 4}
+    want = model.generate(ids, do_sample=False, **arguments)
+    calls = []
+    layer = type(model.model.layers[0])
+    original = layer.forward
+    monkeypatch.setattr(
+        layer, "forward", mark(lambda *a, **k: original(*a, **k), spy(calls, "layer"))
+    )
+    model.forward = compile_(model.forward)
+    assert_close(model.generate(ids, do_sample=False, **arguments), want)
+    assert calls.count("layer") == 8

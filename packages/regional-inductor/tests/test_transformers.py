@@ -61,7 +61,7 @@ def test_generate_with_inductor(llama, pair, compiles):
         close(
             generate(model, cache_implementation=cache), generate(eager, cache_implementation=cache)
         )
-    assert compiles(model)[0] <= 5
+    assert compiles(model) == [4]
 
 
 def test_a_cache_that_grows_its_layers_ends_as_eagers_does(llama, pair, compiles):

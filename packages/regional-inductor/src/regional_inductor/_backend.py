@@ -20,7 +20,7 @@ def regional(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`backend="regional"`. The mode or options of `torch.compile` lie beneath a region's own."""
-    stock_regions.refuse_unsafe_reuse()
+    stock_regions.refuse_unsafe_uses()
     common = compilers.checked_options(mode, options)
     Rewriter(lambda settings: settings.over(common), default=Settings({}, {})).rewrite(gm)
     return gm
@@ -43,12 +43,14 @@ def compile_subgraphs(
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}")
-    stock_regions.refuse_unsafe_reuse()
+    stock_regions.refuse_unsafe_uses()
     backward = graphs.is_backward(gm)
 
     def one_direction(settings: Settings) -> Settings:
         compiler = settings.backward if backward else settings.forward
         return Settings(compiler, compiler)
 
-    Rewriter(one_direction, default=None).rewrite(gm)
+    # AOTAutograd calls compilers in its fake mode, where a graph's constants cannot be copied.
+    with compilers.without_modes():
+        Rewriter(one_direction, default=None).rewrite(gm)
     return compilers.boxed(gm)

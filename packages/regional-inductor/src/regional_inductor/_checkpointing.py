@@ -18,10 +18,10 @@ from ._stand_in import StandIn
 
 def starts_checkpoint(function: Callable[..., Any], block: Any) -> bool:
     """Whether `function(block, ...)` would call the block's checkpoint function."""
-    if not torch.is_grad_enabled() or not getattr(block, "gradient_checkpointing", False):
+    code = getattr(function, "__code__", None) if torch.is_grad_enabled() else None
+    if code is None or code.co_name != "forward_with_checkpointing":
         return False
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_name == "forward_with_checkpointing" and block.training
+    return bool(block.gradient_checkpointing and block.training)
 
 
 def run_checkpointed(

@@ -116,6 +116,7 @@ def narrow(cache: Any, index: int, pending: list[Any]) -> Any:
             pending.append(_Growth(layers, state["layer_class_to_replicate"]))
         if not 0 <= index < len(layers) or state.get("offloading"):
             return cache
+        _untranspose(layers[index])
         replaced["layers"] = _Layers(layers, index)
     elif type(state.get("is_updated")) is dict:
         replaced["is_updated"] = _Flags(state["is_updated"], index)
@@ -127,6 +128,20 @@ def narrow(cache: Any, index: int, pending: list[Any]) -> Any:
     stand_in = StandIn(cache, replaced)
     pending.append(stand_in)
     return stand_in.copy
+
+
+def _untranspose(layer: Any) -> None:
+    """Lay out keys and values as eager does, so that the first decoding step is like the others.
+
+    In prefill Inductor drops the concatenation with an empty past, and with it the copy.
+    """
+    state = layer.__dict__
+    for name in ("keys", "values"):
+        past = state.get(name)
+        if type(past) is torch.Tensor and not past.is_contiguous():
+            strides = past.stride()
+            if len(strides) == 4 and strides[1] < strides[2]:
+                state[name] = past.contiguous()
 
 
 def growing_dimensions(arguments: Iterable[Any]) -> list[tuple[torch.Tensor, int]]:

@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
+without_modes: Callable[[], Any] = _disable_current_modes
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -84,7 +86,7 @@ def compile_for(
         for position, (value, shape) in enumerate(zip(inputs, shapes, strict=True))
     ]
     # AOTAutograd watches a graph's first call through a dispatch mode, and this may be that call.
-    with _disable_current_modes(), tracing(TracingContext(mode)):
+    with without_modes(), tracing(TracingContext(mode)):
         run = compiler(copy.deepcopy(graph), fakes)
 
     sized = [i for i, value in enumerate(inputs) if torch.is_tensor(value) or type(value) is int]

@@ -8,6 +8,7 @@ not by identity. So a block that passes the guards of another block's frame may 
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -32,6 +33,7 @@ pause_dynamo: Callable[[Any], Any] = set_eval_frame
 _FULL_GUARDS = {
     "skip_nnmodule_hook_guards": False,
     "skip_fsdp_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,
@@ -52,6 +54,8 @@ _GLOBAL_HOOKS = (
     module._global_backward_pre_hooks,
 )
 _serials = itertools.count()
+_cache_entries = eval_frame._debug_get_cache_entry_list
+_guards_of = operator.attrgetter("guard_manager")
 
 
 def _run(function: Any, block: Any, args: Any, kwargs: Any) -> Any:
@@ -61,9 +65,11 @@ def _run(function: Any, block: Any, args: Any, kwargs: Any) -> Any:
 class Variant:
     """A frame that compiled to one graph, with the guards that say when it may run."""
 
-    __slots__ = ("accepts", "guards", "run")
+    __slots__ = ("_source", "accepts", "guards", "run")
 
-    def __init__(self, guards: Any, code: CodeType, namespace: dict[str, Any]) -> None:
+    def __init__(self, guards: Any, code: CodeType, source: FunctionType) -> None:
+        namespace = source.__globals__
+        self._source = source.__code__
         self.guards = guards
         self.accepts: Callable[[Call], bool] = guards.root.check
         # The caller has paused Dynamo, so the wrappers that pause it again are left out.
@@ -73,7 +79,7 @@ class Variant:
     @property
     def valid(self) -> bool:
         """False after `torch.compiler.reset()`, or once an object guarded by address has died."""
-        return self.guards.cache_entry is not None
+        return self.guards in map(_guards_of, _cache_entries(self._source))
 
 
 def nearest_refusal(variants: Collection[Variant], call: Call) -> str:
@@ -106,12 +112,12 @@ class Frame:
     def take_variants(self) -> list[Variant]:
         """The frames without a graph break that have been compiled since the last call."""
         variants = []
-        for entry in eval_frame._debug_get_cache_entry_list(self._function.__code__):
+        for entry in _cache_entries(self._function.__code__):
             code = entry.code
             broken = any(name.startswith("__resume_at") for name in code.co_names)
             if _graph_names(code) and not broken and not any(code is c for c in self._taken):
                 self._taken.append(code)
-                variants.append(Variant(entry.guard_manager, code, self._function.__globals__))
+                variants.append(Variant(entry.guard_manager, code, self._function))
         return variants
 
 

@@ -1,0 +1,1 @@
+"""regional-inductor beside eager, whole-model compiling and the other ways to compile regions."""

@@ -1,0 +1,118 @@
+"""The models, the work that they do, and the ways to compile them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import regional_inductor
+
+PROMPT_TOKENS = 32
+NEW_TOKENS = 16
+Step = Callable[[], list[torch.Tensor]]
+
+
+def llama(hidden: int, layers: int) -> Any:
+    heads = max(4, hidden // 64)
+    config = transformers.LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=hidden * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 2,
+        vocab_size=hidden * 4,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config)
+
+
+def smollm() -> Any:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+MODELS: dict[str, Callable[[], Any]] = {
+    "small": lambda: llama(128, 24),
+    "shallow": lambda: llama(128, 4),
+    "deep": lambda: llama(128, 48),
+    "wide": lambda: llama(768, 8),
+    "smollm": smollm,
+}
+
+
+def _prompt() -> torch.Tensor:
+    return torch.randint(3, 512, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
+
+
+def prefill(model: Any) -> Step:
+    ids = _prompt()
+    model.eval()
+    return torch.no_grad()(lambda: [model(ids).logits])
+
+
+def generate(model: Any) -> Step:
+    ids = _prompt()
+    model.eval()
+    length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    mask = torch.ones_like(ids)
+    return lambda: [
+        model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **length)
+    ]
+
+
+def train(model: Any) -> Step:
+    ids = _prompt()
+    parameters = list(model.train().parameters())
+
+    def step() -> list[torch.Tensor]:
+        loss = model(ids, labels=ids, use_cache=False).loss
+        return [loss.detach(), *torch.autograd.grad(loss, parameters)]
+
+    return step
+
+
+WORKLOADS: dict[str, Callable[[Any], Step]] = {
+    "prefill": prefill,
+    "generate": generate,
+    "train": train,
+}
+
+
+def whole(model: Any) -> Any:
+    # `generate` would bypass the wrapper that torch.compile(model) returns.
+    model.forward = torch.compile(model.forward)
+    return model
+
+
+def each_layer(model: Any) -> Any:
+    for layer in model.model.layers:
+        layer.compile()
+    return model
+
+
+def accelerate(model: Any) -> Any:
+    from accelerate.utils import compile_regions
+
+    return compile_regions(model)
+
+
+def nested(model: Any) -> Any:
+    layer = type(model.model.layers[0])
+    layer.forward = torch.compiler.nested_compile_region(layer.forward)
+    return whole(model)
+
+
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "whole": whole,
+    "layer.compile": each_layer,
+    "accelerate": accelerate,
+    "nested": nested,
+    "regional": regional_inductor.compile,
+    "regional+rest": partial(regional_inductor.compile, rest=True),
+    "regional+cpp": partial(regional_inductor.compile, options={"cpp_wrapper": True}),
+}
