@@ -132,6 +132,17 @@ def test_keeping_more_precision_than_eager_is_no_failure(seed, dtype):
     assert not causes(model, torch.randn(2 + seed % 50, 40).to(dtype), fused)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_coarse_rounding_is_just_coarser_than_the_dtype(dtype):
+    eager = harness.Eager(None, precise=True, grid=harness.GRIDS[1])
+    x = torch.randn(300, 300).to(dtype).t()
+    error = (eager.rounded(x, dtype) / x - 1).nan_to_num().abs().max() / torch.finfo(dtype).eps
+    assert 0.5 < error <= 4
+    exact = torch.tensor([0, -3, 1001, torch.inf, -torch.inf, torch.nan]).to(dtype)
+    kept = eager.rounded(exact, dtype)
+    torch.testing.assert_close(kept, exact.double(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_real_error_in_bfloat16_is_still_one():
     x = torch.randn(50, 40, dtype=torch.bfloat16)
     assert causes(lambda x: x.exp().softmax(1), x, lambda x: x.exp().softmax(0))

@@ -59,6 +59,7 @@ class Eager:
                 outputs = [self.snapshot(x) for x in outputs]
             self.results |= _named(call, outputs, inputs)
             call += 1
+        self._state.clear()
         return self
 
     def snapshot(self, output: Any) -> Any:
@@ -80,17 +81,22 @@ class Eager:
         if isinstance(value, torch.dtype):
             return torch.float64 if value.is_floating_point else value
         if _is_float(value) and value.dtype != torch.float64:
-            return self.rounded(value.double(), value.dtype)
+            return self.rounded(value, value.dtype)
         return value
 
     def rounded(self, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """`value` a little less precise than `dtype` would hold it. Whole numbers stay exact."""
+        """`value` in float64, a little less precise than `dtype` holds it. Whole numbers stay."""
+        wide = value.to(torch.float64, copy=True)
         if self.grid is None:
-            return value
+            return wide
         step = torch.finfo(dtype).eps * (8 if dtype.itemsize >= 4 else 2)
-        mantissa, exponent = torch.frexp(value * self.grid)
-        coarse = torch.ldexp((mantissa * 2 / step).round() * step / 2, exponent) / self.grid
-        return torch.where(value == value.round(), value, coarse)
+        last_bit = int(step * 2**52)
+        # In pieces, since the temporaries of a whole embedding table would take gigabytes.
+        for piece in wide.as_strided((wide.numel(),), (1,)).split(2**16):
+            bits = (piece * self.grid).view(torch.int64).add_(last_bit // 2).bitwise_and_(-last_bit)
+            coarse = bits.view(torch.float64).div_(self.grid)
+            piece.copy_(coarse.where(piece.frac().abs_() > 0, piece))
+        return wide
 
     def mark_random(self, value: Any) -> None:
         for leaf in pytree.tree_leaves(value):
