@@ -1,0 +1,1 @@
+"""aoti-minifier beside torch's minifier. Run it as `python -m tools.bench.minifier`."""
