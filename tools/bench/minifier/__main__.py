@@ -9,12 +9,14 @@ import shutil
 import statistics
 import sys
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import aoti_minifier
+from aoti_minifier._lab import Lab
+from aoti_minifier._source import open_source
 
 from . import cases, healthy
 from .cases import Case
@@ -121,17 +123,14 @@ class Bench:
         yield self.ours("distilgpt2", cases.DISTILGPT2, memory=True)
 
     def healthy(self) -> Iterator[Row]:
-        for name in healthy.MODELS:
-            for dtype in (torch.float32, torch.bfloat16):
+        """The first query of `minify`: stock kernels and the judge, with the light wrapper."""
+        with open_source(cases.mlp()) as first, Lab(first) as lab:
+            for dtype, name in product((torch.bfloat16, torch.float32), healthy.MODELS):
                 torch.manual_seed(0)
-                program, package = healthy.build(name, dtype), str(self.work / "healthy.pt2")
-                failure = None
-                try:
-                    aoti_minifier.compile_and_package(
-                        program, package_path=package, out=self.work / "unhealthy", repro_level=4
-                    )
-                except Exception as error:
-                    failure = str(error)[:200]
+                with open_source(healthy.build(name, dtype)) as source:
+                    lab.add_files(source.files)
+                    answer = lab.ask(source.case, "light")
+                failure = str(answer.failure or answer.invalid) or None
                 yield {"case": name, "dtype": str(dtype), "failure": failure}
 
 
