@@ -1,0 +1,45 @@
+"""Work that runs in PyTorch instead of the backend."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from torch import fx
+
+__all__ = ["Fallback", "FallbackError", "FallbackWarning"]
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+class FallbackWarning(UserWarning):
+    """Part of a graph runs in PyTorch instead of the backend."""
+
+
+class FallbackError(RuntimeError):
+    """Part of a graph would run in PyTorch, and the backend is strict."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    operator: str | None
+    """None for a whole graph, or piece of one, that the compiler failed on."""
+    reason: str
+    kind: str
+    """`forward`, `backward` or `inference`."""
+    file: str | None
+    line: int | None
+
+    def __str__(self) -> str:
+        place = f" at {self.file}:{self.line}" if self.file else ""
+        return f"{self.operator or 'a graph'}{place} ({self.kind}): {self.reason}"
+
+
+def place_of(*nodes: fx.Node) -> tuple[str | None, int | None]:
+    """The user's line of the first of `nodes` that has one."""
+    for node in nodes:
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])]
+        for file, line in reversed(own or frames):
+            return file, int(line)
+    return None, None

@@ -1,0 +1,1 @@
+"""The checker. It uses neither the helpers nor `make_backend`, so that it can judge them too."""

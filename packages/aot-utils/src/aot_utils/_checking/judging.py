@@ -1,0 +1,131 @@
+"""Run one case in this process, and say how it ended."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._torch import checking
+from .catalog import Case
+from .comparing import mismatches
+from .results import Result
+
+_FALLBACK = re.compile(r"\b(fall(s|ing|en)?|fell)[ _-]?back|WON'T CONVERT", re.IGNORECASE)
+_FAILED = re.compile(r"\bfail(ed|ure)\b", re.IGNORECASE)
+# An error that is raised here, and not by the backend, means that it returned the wrong thing.
+_GLUE = re.compile(r"[/\\](torch[/\\](_functorch|autograd)|_checking[/\\]cases)[/\\]")
+
+
+@dataclass
+class Verdict:
+    result: Result
+    detail: str = ""
+    expected: str | None = None
+    actual: str | None = None
+    key: str | None = None
+
+
+def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict:
+    function = getattr(importlib.import_module(f"{__package__}.cases.{case.module}"), case.function)
+    rand = functools.partial(torch.randn, device=device)
+
+    def compile(target: Callable[..., Any], fullgraph: bool = True, **settings: Any) -> Any:
+        return torch.compile(target, backend=backend, fullgraph=fullgraph, **settings)
+
+    with _restoring_state():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        try:
+            expected = function(lambda target, **_: target, rand)
+        except Exception as error:
+            return Verdict("refused", f"eager cannot run this on {device}: {_line(error)}")
+        graphs = checking.graphs_compiled()
+        torch.manual_seed(0)
+        try:
+            with _hearing_of_fallbacks() as heard:
+                actual = function(compile, rand)
+            verdict = _compare(expected, actual)
+        except Exception as error:
+            return _of_error(error)
+    if verdict.result == "wrong":
+        return verdict
+    if checking.graphs_compiled() == graphs:
+        return Verdict("fell_back", "Dynamo ran it in eager" + (f": {heard[0]}" if heard else ""))
+    return Verdict("fell_back", heard[0]) if heard and verdict.result == "pass" else verdict
+
+
+def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
+    for key in sorted(expected, key=lambda key: key.startswith("ideally")):
+        for found in mismatches(key, expected[key], actual[key]):
+            result: Result = "warning" if key.startswith("ideally") else "wrong"
+            return Verdict(result, found.what, found.expected, found.actual, key)
+    return Verdict("pass")
+
+
+def _of_error(error: Exception) -> Verdict:
+    if own := checking.compile_error(error):
+        return Verdict("refused", _line(own))
+    if _GLUE.search(traceback.extract_tb(error.__traceback__)[-1].filename):
+        return Verdict(
+            "wrong", "what the backend returned cannot be used", "no error", _line(error)
+        )
+    return Verdict("refused", _line(error))
+
+
+def _line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+
+
+@contextmanager
+def _hearing_of_fallbacks() -> Iterator[list[str]]:
+    """A backend that hides a fallback in a debug message has still fallen back."""
+    heard: list[str] = []
+    make_record, root = logging.getLogRecordFactory(), logging.getLogger()
+
+    def listen(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        is_torchs, text = record.name.partition(".")[0] == "torch", str(record.msg)
+        if is_torchs and record.levelno < logging.WARNING:
+            return record
+        if _FALLBACK.search(text) or (not is_torchs and _FAILED.match(text)):
+            heard.append(record.getMessage().partition("\n")[0][:300])
+        return record
+
+    level = root.level
+    logging.setLogRecordFactory(listen)
+    root.setLevel(logging.DEBUG)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield heard
+    finally:
+        root.setLevel(level)
+        logging.setLogRecordFactory(make_record)
+    texts = (str(warning.message).partition("\n")[0][:300] for warning in caught)
+    heard += filter(_FALLBACK.search, texts)
+
+
+@contextmanager
+def _restoring_state() -> Iterator[None]:
+    """So that a backend which changes torch's settings fails only the case that looks at them."""
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    precision = torch.get_float32_matmul_precision()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        torch.use_deterministic_algorithms(deterministic)

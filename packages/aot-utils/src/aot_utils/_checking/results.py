@@ -1,0 +1,61 @@
+"""What the checker finds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+Result = Literal["pass", "wrong", "warning", "refused", "fell_back", "crashed", "timeout"]
+FAILURES = ("wrong", "crashed", "timeout")
+
+
+class BackendLoadError(Exception):
+    """The backend, or the device, cannot be used. The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    behaviour: str
+    result: Result
+    detail: str = ""
+    expected: str | None = None
+    actual: str | None = None
+    cause: str | None = None
+    """The mistake that most often lies behind this result."""
+    program: str | None = None
+    """A script that shows it, for any result but `pass`."""
+    seconds: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.result in FAILURES
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}: {self.result}" + (f": {self.detail}" if self.detail else "")]
+        for label, text in (("expected", self.expected), ("actual", self.actual)):
+            lines += [] if text is None else [f"  {label + ':':9} {text}"]
+        lines += [f"  likely cause: {self.cause}"] if self.cause else []
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    device: str
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check was wrong, crashed or timed out."""
+        return not any(check.failed for check in self.checks)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(check.result for check in self.checks))
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} {result}" for result, count in self.counts.items())
+        others = (str(check) for check in self.checks if check.result != "pass")
+        return "\n".join([*others, f"{self.backend} on {self.device}: {counts}"])

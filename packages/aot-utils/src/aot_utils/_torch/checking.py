@@ -1,0 +1,46 @@
+"""What the checker asks of Dynamo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch._dynamo import exc
+from torch._dynamo.backends import registry
+from torch._dynamo.utils import counters
+
+
+def graphs_compiled() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+def compile_error(error: BaseException) -> BaseException | None:
+    """The backend's own exception, if `error` was raised while compiling."""
+    if isinstance(error, exc.TorchDynamoException):
+        inner: BaseException | None = getattr(error, "inner_exception", None)
+        return inner or error
+    return None
+
+
+def registered(name: str) -> Callable[..., Any] | None:
+    try:
+        return registry.lookup_backend(name)  # type: ignore[no-any-return]
+    except exc.InvalidBackend:
+        return None
+
+
+def reduce_operator(value: object) -> Any:
+    """How to pickle one of torch's operators, which cannot do so itself."""
+    if isinstance(value, torch._ops.HigherOrderOperator):
+        return _operator, (f"higher_order.{value.name()}",)
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return _operator, (str(value),)
+    if isinstance(value, torch._ops._OpNamespace):
+        return _operator, (value.name,)
+    return NotImplemented
+
+
+def _operator(name: str) -> Any:
+    return reduce(getattr, name.split("."), torch.ops)
