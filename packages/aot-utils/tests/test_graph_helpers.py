@@ -43,7 +43,9 @@ def test_tokens_leave_the_forward_and_the_backward():
     (fw, fw_inputs), (bw, bw_inputs) = graphs["forward"], graphs["backward"]
     expected = fw(*fw_inputs)[1:], bw(*bw_inputs)[:-1]
     counts = SimpleNamespace(tokens={"ordered": None}, num_backward_tokens=1)
-    aot_utils.unlift_tokens(fw, counts, None, bw)
+    inner = SimpleNamespace(static_input_indices=[1])
+    aot_utils.unlift_tokens(fw, counts, None, bw, inner_meta=inner)
+    assert inner.static_input_indices == [0]
     heard.clear()
     torch.testing.assert_close((fw(*fw_inputs[1:]), bw(*bw_inputs[:-1])), expected)
     assert heard == ["one", "two", "back", "back"]

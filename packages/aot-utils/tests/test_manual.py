@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -38,9 +39,10 @@ def test_the_first_example_runs(tmp_path):
     assert re.fullmatch(r"inference graph .* on cpu: 11 pass\n", output, re.DOTALL)
 
 
-def test_each_helper_has_an_example_that_runs():
+def test_each_helper_has_an_example_that_runs(tmp_path):
     code = "\n".join(blocks("docs/helpers.md"))
-    exec(code, {"__name__": "example"})
+    (tmp_path / "example.py").write_text(code)
+    runpy.run_path(str(tmp_path / "example.py"), run_name="example")
     assert all(f"aot_utils.{name}" in code for name in " ".join(HELPERS.values()).split())
 
 

@@ -105,6 +105,7 @@ SAVED = {
     "trimmed tabs": lambda data: re.sub(rb"(?m)^\t$", b"", data),
     "stray records": lambda data: b"\xff\x00 epoch 1\n\tindented\n".join(split(data)),
     "stray in payloads": lambda data: data.replace(b"\n\t    ", b"\nloss: 0.5\n\t    "),
+    "colours": lambda data: re.sub(rb"(?m)^(V\d+)", b"\x1b[1;32m\\1\x1b[0m", data),
     "progress bar": lambda data: b"".join(b" 50%|##  |\r" + part for part in split(data)),
 }
 
@@ -141,10 +142,11 @@ def test_damaged_records_are_counted_and_named_and_the_rest_is_read(log, clean, 
     (at,) = [n for n, part in enumerate(parts) if b'{"aot_joint_graph"' in part[:200]]
     parts[at] = parts[at].replace(b"erf", b"err")
     parts.insert(at + 1, b'V0403 07:28:48.051000 7 x.py:1] {"artifact": {"na\n')
+    parts.insert(at + 2, b'V04?3 07:28:48.051000 7 x.py:1] {"artifact": {}}\n')
     (tmp_path / "run.log").write_bytes(b"".join(parts))
     result = cli("import", tmp_path / "run.log", "-o", tmp_path / "trace")
     line = b"".join(parts[:at]).count(b"\n") + 1
-    assert "2 damaged records" in result.stderr
+    assert "3 damaged records" in result.stderr
     assert f"run.log:{line}: the payload of aot_joint_graph fails its checksum" in result.stdout
     assert inductor_trace.load(tmp_path / "trace").graphs == clean.graphs
 

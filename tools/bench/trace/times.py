@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import inductor_trace
@@ -11,6 +12,7 @@ STEPS = 30
 
 def times(work: Path, rounds: int) -> None:
     """Sum of kernel times against torch.profiler, in alternating steps of two copies; 2 layers."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import torch
 
     from .workload import training_step

@@ -40,6 +40,8 @@ def unlift_tokens(
     fw_metadata: Any = None,
     aot_config: Any = None,
     bw_module: fx.GraphModule | None = None,
+    *,
+    inner_meta: Any = None,
 ) -> None:
     """Take the tokens out of the inputs and outputs of the graphs and their subgraphs, in place.
 
@@ -49,6 +51,8 @@ def unlift_tokens(
         fw_metadata: AOTAutograd's, if you have it. The tokens are checked against its counts, and
             then struck from it.
         aot_config: Not used. It keeps the positions of torch's own function.
+        inner_meta: Metadata whose `static_input_indices` count the tokens, as they do from torch
+            2.16 on. They are moved to match.
 
     Raises `ValueError`, with nothing changed, if the counts do not agree.
     """
@@ -61,6 +65,9 @@ def unlift_tokens(
     ):
         if gm is not None:
             _plan(gm, name, count, plans)
+    if inner_meta is not None:
+        gone = len(plans[fw_module].inputs)
+        inner_meta.static_input_indices = [i - gone for i in inner_meta.static_input_indices]
     for plan in plans.values():
         plan.apply()
     if fw_metadata is not None:

@@ -26,6 +26,8 @@ from .._folder import TraceError
 # What torchrun, torch's own logging, srun and mpirun put before each line of a rank.
 _PREFIX = re.compile(rb"(?:\[[A-Za-z_]*(\d+)\]: ?| *(\d+): |\[\d+,(\d+)\] ?<std\w+>: ?){1,3}")
 _HEADER = re.compile(rb"[VDIWEC]\d{4} \d\d:\d\d:\d\d\.\d+ +(\d{1,20}) [^\]]*\] (\{.*)", re.DOTALL)
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
+_RECORD_LIKE = re.compile(rb'\.py:\d+\]\W{1,4}\{"')
 _LOGGED = re.compile(rb"[VDIWEC]\d{4} \d\d:\d\d")
 
 
@@ -62,6 +64,8 @@ class Reader:
         last: _Open | None = None
         for number, line in enumerate(self._lines(), 1):
             rank, current = None, last
+            if line[0] != 9 and b"\x1b" in line:
+                line = _COLOUR.sub(b"", line) or b"\n"
             if line[0] != 9 and (prefix := _PREFIX.match(line)):
                 rank = int(next(filter(None, prefix.groups()))[:9])
                 # A space after the prefix is its own; a tab is the payload's.
@@ -81,6 +85,8 @@ class Reader:
                         yield record
             elif _LOGGED.match(line) and not line.endswith(b"\n"):
                 self._damaged(number, "the log ends in the middle of a record")
+            elif _RECORD_LIKE.search(line, 0, 1000):
+                self._damaged(number, "the start of its header is not as torch writes it")
             elif line.strip():
                 self.stray_lines += 1
                 if current and len(current.interruptions) < 3:

@@ -6,12 +6,14 @@ On an accelerator, and inside a C++ wrapper, each call gets a range that torch's
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter_ns
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
@@ -158,8 +160,10 @@ class Timing:
             with self._session.guard(_PART):
                 if torch.autograd._profiler_enabled():
                     raise RuntimeError("some runs were left to the program's own profiler")
-                profile = torch.autograd.profiler.profile(use_device=device, use_kineto=True)
-                profile = profile.__enter__()
+                # Kineto reads this when first used, and else prints two lines for each run.
+                with mock.patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6", **os.environ}):
+                    profile = torch.autograd.profiler.profile(use_device=device, use_kineto=True)
+                    profile = profile.__enter__()
         if profile is None:
             yield events
             return

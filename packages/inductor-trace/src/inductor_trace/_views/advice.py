@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from .._model import GraphBreak, Recompile, Trace
+from .._model import Failure, GraphBreak, Recompile, Trace
 from .._ranks import Difference
 from . import words
 from .totals import Totals
@@ -33,7 +34,7 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
         for d in ranks
     ]
     failures = [
-        Finding("error", f"Compile failed ({f.error})", f.file, f.line, f.reason)
+        Finding("error", f"Compile failed ({f.error})", f.file, f.line, f.reason, _minify(trace, f))
         for f in trace.failures
     ]
     breaks = [_graph_break(found) for found in trace.graph_breaks]
@@ -45,6 +46,14 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
         *_hot_spots(trace, totals),
     ]
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
+
+
+def _minify(trace: Trace, failure: Failure) -> str:
+    """Only a failure inside Inductor has a graph to shrink."""
+    if not any(graph.failed and graph.compile_id == failure.compile_id for graph in trace.graphs):
+        return ""
+    program = "SCRIPT" if trace.imported else shlex.join(trace.command)
+    return f"To shrink it to a few operators: aoti-minifier watch -o repro {program}"
 
 
 def _graph_break(found: GraphBreak) -> Finding:

@@ -1,0 +1,73 @@
+"""One package used on another."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import aot_utils
+import inductor_trace
+import regional_inductor
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+@pytest.fixture
+def model():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return nn.Sequential(*(Block() for _ in range(6)))
+
+
+def test_a_trace_of_a_regional_model_shows_each_region_once_with_its_calls(model, tmp_path):
+    x = torch.randn(4, 16, requires_grad=True)
+    with inductor_trace.record(tmp_path, profile=True, skip=["report"]):
+        regional_inductor.compile(model)
+        for _ in range(2):
+            model(x).sum().backward()
+    trace = inductor_trace.load(tmp_path)
+    assert [(graph.kind, graph.runs) for graph in trace.graphs] == [
+        ("forward", 11),
+        ("backward", 11),
+    ]
+    places = {(s.file, s.line) for g in trace.graphs for call in g.calls for s in call.sources}
+    assert places == {(__file__, Block.forward.__code__.co_firstlineno + 1)}
+    assert (trace.gaps, trace.graph_breaks, trace.recompiles) == ((), (), ())
+
+
+def test_a_failed_compile_in_a_trace_tells_how_to_minify_it(tmp_path):
+    (tmp_path / "my train.py").write_text(
+        "import torch\n"
+        "bug = {'cpp.inject_relu_bug_TESTING_ONLY': 'compile_error'}\n"
+        "torch.compile(lambda x: x.relu() + 1, options=bug)(torch.ones(4))\n"
+    )
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def run(command):
+        return subprocess.run(
+            shlex.split(command), cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+
+    printed = run("inductor-trace run -o trace 'my train.py'").stderr
+    (finding,) = json.loads(run("inductor-trace show trace --json").stdout)["findings"]
+    assert finding["remedy"] in printed
+    assert "aoti-minifier minify" in run(finding["remedy"].partition(": ")[2]).stderr
+
+
+def test_the_regional_backend_passes_the_checker():
+    report = aot_utils.check_backend("regional")
+    assert report.ok, report
+    assert report.counts["pass"] > 0.9 * len(report.checks), report
