@@ -1,0 +1,50 @@
+"""Record a model once and replay it: `torch.compile(model, backend="npugraph")`, or `capture`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._common._version import __version__
+from ._ledger import mark_step_begin, report, reset
+from ._report import CaptureError, GraphReport, Report, Skip, SkipError, SkipWarning
+
+if TYPE_CHECKING:
+    from ._capture import capture
+    from ._install import install, uninstall
+    from ._npugraphify import npugraphify
+
+__all__ = [
+    "CaptureError",
+    "GraphReport",
+    "Report",
+    "Skip",
+    "SkipError",
+    "SkipWarning",
+    "__version__",
+    "capture",
+    "install",
+    "mark_step_begin",
+    "npugraphify",
+    "report",
+    "reset",
+    "uninstall",
+]
+
+# These import torch, which `--help` should not wait for.
+_LAZY = {
+    "capture": "_capture",
+    "install": "_install",
+    "npugraphify": "_npugraphify",
+    "uninstall": "_install",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,60 @@
+"""The backend that `torch.compile` finds under the name "npugraph"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from . import _ledger
+from ._graph import Graph
+from ._options import parse_options
+from ._piece import aliases_of
+from ._report import Kind
+from ._torch import autograd
+
+
+class Backend:
+    compiler_name = __name__ = "npugraph"
+    # `torch.compiler.reset` calls this.
+    reset = staticmethod(_ledger.reset)
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        options: Mapping[str, object] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        if mode not in (None, "default", "reduce-overhead"):
+            raise ValueError(f"npugraph has no mode {mode!r}; its settings go in `options`")
+        settings, name = parse_options(options), autograd.frame_name()
+        saved_parameters: set[str] = set()
+        direct: list[Graph] = []
+
+        def compile_graph(aten: fx.GraphModule, kind: Kind) -> Graph:
+            inputs = list(aten.graph.find_nodes(op="placeholder"))
+            if kind == "backward":
+                static = [i for i, node in enumerate(inputs) if node.name in saved_parameters]
+            else:
+                static = autograd.static_inputs()
+                parameters = {inputs[i] for i in static}
+                # The backward's inputs have the names of the forward's nodes.
+                saved_parameters.update(
+                    node.name for node in aten.graph.nodes if parameters & {*aliases_of(node)}
+                )
+            graph = Graph(aten, static, _ledger.Account(name, kind, settings))
+            if kind == "inference" and autograd.needs_no_wrapper(module, aten, example_inputs):
+                direct.append(graph)
+            return graph
+
+        wrapped = autograd.compile_with_autograd(module, example_inputs, compile_graph)
+        if not direct:
+            return wrapped
+        (graph,) = direct
+        return lambda *args: graph([*args])
+
+
+backend = Backend()

@@ -1,0 +1,74 @@
+"""Sequence lengths that attention takes on the host, and that change without a new recording."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .._operators import named_arguments
+from .._piece import Piece, operator_of
+from .._torch.basics import leaves
+from .base import Driver
+
+
+@dataclass(frozen=True)
+class Lengths:
+    calls: list[dict[str, Any]]  # For each attention call, the arguments to update.
+    positions: dict[fx.Node, int]
+    inputs: frozenset[int]  # Those that serve only as lengths, and so may differ in a replay.
+
+    def values(self, args: list[Any]) -> list[dict[str, Any]]:
+        def value_of(node: fx.Node) -> Any:
+            if node in self.positions:
+                return args[self.positions[node]]
+            target: Any = node.target
+            return target(*fx.map_arg(node.args, value_of))
+
+        return [
+            {
+                name: [*fx.map_arg(value, value_of)] if isinstance(value, list) else value_of(value)
+                for name, value in call.items()
+            }
+            for call in self.calls
+        ]
+
+
+def find_lengths(piece: Piece, driver: Driver) -> Lengths | None:
+    known = {node for node in piece.inputs if _is_on_host(node.meta.get("val"))}
+    arithmetic, calls = [], []
+    fixed = {node for node in leaves(piece.outputs) if isinstance(node, fx.Node)}
+    for node in piece.nodes:
+        op = operator_of(node)
+        if op is None and known.issuperset(node.all_input_nodes):
+            known.add(node)
+            arithmetic.append(node)
+            continue
+        named = (
+            named_arguments(op, node.args, node.kwargs) if op else dict(node.kwargs, _=node.args)
+        )
+        if op and (names := driver.length_arguments(op, named)):
+            changing = [n for n in names if (s := _nodes(named.get(n))) and known.issuperset(s)]
+            calls.append({name: named.pop(name) for name in changing})
+        fixed |= _nodes(named)
+    if not any(calls):
+        return None
+    for node in reversed(arithmetic):
+        if node in fixed:
+            fixed.update(node.all_input_nodes)
+    positions = {node: i for i, node in enumerate(piece.inputs)}
+    return Lengths(
+        calls, positions, frozenset(positions[n] for n in (known - fixed) & {*positions})
+    )
+
+
+def _nodes(value: Any) -> set[fx.Node]:
+    return {leaf for leaf in leaves(value) if isinstance(leaf, fx.Node)}
+
+
+def _is_on_host(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_cpu and not value.is_floating_point()
+    return isinstance(value, int | torch.SymInt)

@@ -1,0 +1,106 @@
+"""Recording for callers that have a compiled function already."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ._drivers import driver_for, has_driver
+from ._drivers.base import Work
+from ._ledger import Account
+from ._obstacles import Obstacle, device_obstacle, tensors_in
+from ._options import parse_options
+from ._piece import Boxed
+from ._report import Kind, Skip
+from ._runner import Runner
+from ._source import current_place
+from ._torch.basics import plain_execution
+
+
+def npugraphify(
+    boxed_fn: Boxed,
+    static_input_idxs: Iterable[int] = (),
+    *,
+    mutated_input_idxs: Iterable[int] = (),
+    kind: Kind = "inference",
+    options: Mapping[str, object] | None = None,
+) -> Boxed:
+    """Record `boxed_fn` once for each shape of its inputs, and replay it from then on.
+
+    Args:
+        boxed_fn: Takes one list of tensors and numbers, and returns a list or tuple of them.
+            Its Python code does not run in a replay. It runs without autograd and autocast.
+        static_input_idxs: The inputs that keep their addresses, and so need no copy.
+        mutated_input_idxs: The inputs that kernels outside torch's dispatcher write to.
+        kind: Which of AOTAutograd's graphs it is.
+        options: As for `torch.compile`.
+
+    Returns a function of the same form, which empties the list that it is given.
+    """
+    if not callable(boxed_fn):
+        raise TypeError(f"npugraphify needs a function, not {type(boxed_fn).__name__}")
+    if kind not in ("inference", "forward", "backward"):
+        raise ValueError(f"kind must be 'inference', 'forward' or 'backward', not {kind!r}")
+    name = getattr(boxed_fn, "__name__", type(boxed_fn).__name__)
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        outputs = boxed_fn(args)
+        args.clear()
+        if not isinstance(outputs, list | tuple):
+            raise TypeError(f"{name} must return a list or tuple, not {type(outputs).__name__}")
+        return list(outputs)
+
+    static, written = (
+        frozenset(map(operator.index, given)) for given in (static_input_idxs, mutated_input_idxs)
+    )
+    return _Function(Work(run, static, written), Account(name, kind, parse_options(options)))
+
+
+class _Function:
+    """Has a runner for each device, since only the inputs tell which driver is needed."""
+
+    def __init__(self, work: Work, account: Account) -> None:
+        self._boxed_call = True
+        self._work, self._account = work, account
+        self._runners: dict[torch.device, Runner] = {}
+        self._last: Runner | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        if type(args) is not list:
+            raise TypeError(f"a boxed function takes one list, not {type(args).__name__}")
+        if self._last is not None and (outputs := self._last.replay_last(args)) is not None:
+            self._account.replays += 1
+            return outputs
+        for index in self._work.static | self._work.written:
+            if not 0 <= index < len(args):
+                raise IndexError(f"input {index} was named, but the call has {len(args)} inputs")
+        device = self._device_of(args)
+        if isinstance(device, Obstacle):
+            self._account.skip(Skip(device.cause, device.reason, device.remedy, *current_place()))
+            self._account.unrecorded_calls += 1
+            with plain_execution():
+                return self._work.run(args)
+        with self._lock:
+            if device not in self._runners:
+                self._runners[device] = Runner(self._work, driver_for(device), self._account)
+        self._last = runner = self._runners[device]
+        return runner.run(args)
+
+    def _device_of(self, args: list[Any]) -> torch.device | Obstacle:
+        tensors = tensors_in(args)
+        device = next((t.device for t in tensors if not t.is_cpu), None)
+        if device is None:
+            return torch.device("cpu")
+        if not has_driver(device):
+            return Obstacle("no_driver", f"there is no driver for {device.type} tensors")
+        # Not even `cpu_scalars` helps: compiled code expects its input where it was.
+        return device_obstacle(self._account.name, tensors, [], cpu_scalars=True) or (
+            Obstacle("cpu_node", f"{self._account.name} reads a scalar on the CPU")
+            if any(tensor.is_cpu for tensor in tensors)
+            else device
+        )

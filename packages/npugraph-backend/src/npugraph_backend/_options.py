@@ -1,0 +1,39 @@
+"""The settings, which `torch.compile`, `capture` and `npugraphify` all take as `options`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    copy_outputs: bool = True
+    max_recordings: int = 512
+    trees: bool = False
+    cpu_scalars: bool = False
+    cpu_exact: bool = False
+    cpu_native: bool = True
+    npu_static_kernels: bool = False
+    npu_stream_budget: int = 1800
+
+
+def parse_options(given: Mapping[str, object] | None) -> Options:
+    if given is None:
+        return Options()
+    if not isinstance(given, Mapping):
+        raise TypeError(f"options must be a dict, not {type(given).__name__}")
+    defaults = asdict(Options())
+    for name, value in given.items():
+        if name not in defaults:
+            close = difflib.get_close_matches(str(name), defaults, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(defaults)}"
+            raise ValueError(f"npugraph has no option {name!r}; {hint}")
+        expected = type(defaults[name])
+        if type(value) is not expected:
+            raise TypeError(f"the option {name!r} must be {expected.__name__}, not {value!r}")
+        if isinstance(value, int) and value < 0:
+            raise ValueError(f"the option {name!r} must be 0 or more, not {value}")
+    return Options(**{**defaults, **given})

@@ -1,0 +1,134 @@
+"""Cuts a graph into pieces that can be recorded and pieces that cannot.
+
+No node moves, so writes and random draws keep their order without any analysis.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from ._drivers import driver_for, has_driver
+from ._obstacles import Obstacle, device_obstacle, operator_obstacle, shape_obstacle, tensors_in
+from ._operators import named_arguments
+from ._options import Options
+from ._piece import Piece, operator_of
+from ._torch.basics import is_data_dependent, is_dense_kind
+
+# These only launch kernels, which a device graph records like any others.
+_LAUNCHERS = ("auto_functionalized", "triton_kernel_wrapper")
+
+
+@dataclass
+class Partition:
+    # With the device on which to record each, or None.
+    pieces: list[tuple[Piece, torch.device | None]] = field(default_factory=list)
+    obstacles: dict[fx.Node, Obstacle] = field(default_factory=dict)
+    operators: int = 0
+    recorded_operators: int = 0
+
+
+def _values(nodes: Any) -> Any:
+    return fx.map_arg(nodes, lambda node: node.meta.get("val"))
+
+
+def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device | Obstacle | None:
+    """Where to record `node`, or why not. None for arithmetic on sizes, which can go anywhere."""
+    op, target = operator_of(node), getattr(node.target, "__name__", str(node.target))
+    results, inputs = tensors_in(_values(node)), tensors_in(_values(node.all_input_nodes))
+    devices = [tensor.device for tensor in results + inputs]
+    device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+    if not has_driver(device):
+        return Obstacle("no_driver", f"there is no driver for {device.type} tensors")
+    if op is not None:
+        named = named_arguments(op, node.args, node.kwargs)
+        on_host = device.type == "cpu" and driver_for(device).on_host
+        if obstacle := operator_obstacle(op, dict(_values(named)), on_host):
+            return obstacle
+    if is_data_dependent(_values([node, *node.all_input_nodes])):
+        return shape_obstacle(op or target)
+    if not devices or (op is not None and op.name().startswith("aten::sym_")):
+        return None
+    if not all(map(is_dense_kind, results + inputs)):
+        return Obstacle("incompatible", f"{op or target} uses a sparse or otherwise special tensor")
+    if op is None and (device.type == "cpu" or not target.startswith(_LAUNCHERS)):
+        return Obstacle("incompatible", f"{target} cannot be recorded")
+    if accelerated:
+        if op is not None and device.type == "npu":
+            lengths = driver_for(device).length_arguments(op, named)
+            inputs = tensors_in(_values([v for name, v in named.items() if name not in lengths]))
+        return device_obstacle(op or target, inputs, results, options.cpu_scalars) or device
+    return device
+
+
+def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Obstacle]) -> Partition:
+    """`failed` has the nodes that looked recordable, and proved not to be."""
+    result = Partition()
+    accelerated = any(not tensor.is_cpu for tensor in tensors_in(_values(list(graph.nodes))))
+    runs: list[tuple[list[fx.Node], torch.device | None]] = []
+    run_of: dict[fx.Node, list[fx.Node]] = {}
+    waiting: list[fx.Node] = []
+    unrecorded: dict[fx.Node, Obstacle] = {}
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is operator.getitem and node.args[0] in run_of:
+            # It stays with its operator, so that no tuple passes between pieces.
+            run_of[node] = run_of[node.args[0]]
+            run_of[node].append(node)
+            if node.args[0] in unrecorded:
+                unrecorded[node] = unrecorded[node.args[0]]
+            continue
+        verdict = failed.get(node) or _judge(node, accelerated, options)
+        if verdict is None:
+            waiting.append(node)
+            continue
+        if isinstance(verdict, Obstacle):
+            unrecorded[node] = verdict
+            if not _follows_from_another(node, verdict, unrecorded, result.obstacles):
+                result.obstacles[node] = verdict
+        device = None if isinstance(verdict, Obstacle) else verdict
+        result.operators += 1
+        result.recorded_operators += device is not None
+        if not runs or runs[-1][1] != device:
+            runs.append(([], device))
+        run_of[node] = runs[-1][0]
+        run_of[node] += [*waiting, node]
+        waiting.clear()
+    if not runs:
+        runs.append(([], None))
+    runs[-1][0].extend(waiting)
+    result.pieces = [(_cut_out(nodes), device) for nodes, device in runs]
+    return result
+
+
+def _follows_from_another(
+    node: fx.Node,
+    obstacle: Obstacle,
+    unrecorded: Mapping[fx.Node, Obstacle],
+    reported: Mapping[fx.Node, Obstacle],
+) -> bool:
+    """One `nonzero` is one thing to fix, however many operators use its result."""
+    if obstacle.cause == "no_driver":
+        return obstacle in reported.values()
+    sources = [source for source in node.all_input_nodes if source in unrecorded]
+    if obstacle.cause == "data_dependent_shape":
+        return is_data_dependent(_values(sources))
+    return obstacle.cause == "cpu_node" and any(
+        tensor.is_cpu for tensor in tensors_in(_values(sources))
+    )
+
+
+def _cut_out(nodes: list[fx.Node]) -> Piece:
+    inside = set(nodes)
+    used = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
+    return Piece(
+        nodes,
+        inputs=[source for source in used if source not in inside and source.op != "get_attr"],
+        outputs=[node for node in nodes if not inside.issuperset(node.users)],
+    )

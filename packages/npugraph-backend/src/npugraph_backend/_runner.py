@@ -1,0 +1,160 @@
+"""The recordings of one function: replay one that fits, else record, else run unrecorded."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import fx
+
+from ._drivers.base import Driver, Failure, Recording, Work
+from ._layouts import is_recordable, layout_of
+from ._ledger import Account, ledger
+from ._obstacles import Obstacle
+from ._piece import Boxed
+from ._report import Skip
+from ._source import place_of
+from ._torch.basics import plain_execution
+
+# After so many failed recordings, or moves of one parameter, more are taken for certain.
+_PATIENCE = 3
+
+
+def _nothing_recorded(args: list[Any]) -> None:
+    return None
+
+
+class Runner:
+    def __init__(
+        self,
+        work: Work,
+        driver: Driver,
+        account: Account,
+        cut: Callable[[fx.Node, Obstacle], bool] | None = None,
+    ) -> None:
+        self._work, self._driver, self._account, self._cut = work, driver, account, cut
+        self._unkeyed = work.static | (work.lengths.inputs if work.lengths else frozenset())
+        self._lock = threading.RLock()
+        self.engine = driver.name
+        self.reset()
+        account.runners.add(self)
+
+    def reset(self) -> None:
+        with self._lock:
+            self.replay_last: Callable[[list[Any]], Sequence[Any] | None] = _nothing_recorded
+            self._recordings: dict[Hashable, list[Recording]] = {}
+            self._failed: set[Hashable] = set()
+            self._moves: Counter[int] = Counter()
+            self._tree: Boxed | None = None
+
+    def recordings(self) -> list[Recording]:
+        return [recording for same in list(self._recordings.values()) for recording in same]
+
+    def run(self, args: list[Any]) -> Sequence[Any]:
+        outputs = self.replay_last(args)
+        if outputs is None:
+            with plain_execution():
+                return self._run_another_way(args)
+        self._account.replays += 1
+        return outputs
+
+    def _run_another_way(self, args: list[Any]) -> Sequence[Any]:
+        self._account.open()
+        if self._account.options.trees and (tree := self._in_trees(args)):
+            self._account.replays += 1
+            return tree(args)
+        key = tuple(layout_of(arg) for i, arg in enumerate(args) if i not in self._unkeyed)
+        outputs = self._replay(key, args)
+        if outputs is None and key not in self._failed and len(self._failed) < _PATIENCE:
+            with self._lock:
+                # Another thread may have recorded it meanwhile.
+                outputs = self._replay(key, args)
+                if outputs is None:
+                    outputs = self._record(key, args)
+        if outputs is None:
+            self._account.unrecorded_calls += 1
+            return self._work.run(args)
+        return outputs
+
+    def _replay(self, key: Hashable, args: list[Any]) -> Sequence[Any] | None:
+        for recording in self._recordings.get(key, ()):
+            outputs = recording.replay(args)
+            if outputs is not None:
+                self.replay_last = recording.replay
+                self._account.replays += 1
+                return outputs
+        return None
+
+    def _record(self, key: Hashable, args: list[Any]) -> Sequence[Any] | None:
+        """The warm-up is the call itself, so it has nothing to undo. None if nothing has run."""
+        if self._driver.is_capturing():
+            return None  # The caller's own graph is recording these operators.
+        self._drop_orphans(key)
+        options = self._account.options
+        needs = {"max_recordings": 1, **self._driver.needs(self._work)}
+        if limit := ledger.reserve(needs, options):
+            reason = f"the process is at {limit}={getattr(options, limit)}, so new shapes run as is"
+            self._skip(Obstacle("cap", reason, f"Pad inputs to a few shapes, or raise {limit}"))
+            return None
+        recording: Recording | Failure | None = None
+        try:
+            if odd := [i for i, arg in enumerate(args) if not is_recordable(arg)]:
+                kind = type(args[odd[0]]).__name__
+                reason = f"input {odd[0]}, a {kind}, is neither a plain dense tensor nor a number"
+                self._skip(Obstacle("unsupported_input", reason))
+                return None
+            outputs, recording = self._driver.record(self._work, args, self._account)
+        finally:
+            if isinstance(recording, Recording):
+                weakref.finalize(recording, ledger.release, needs)
+            else:
+                ledger.release(needs)
+        if isinstance(recording, Failure):
+            self._give_up(key, recording)
+        else:
+            self._recordings[key] = [*self._recordings.get(key, ()), recording]
+            self.replay_last, self.engine = recording.replay, recording.engine
+        return outputs
+
+    def _give_up(self, key: Hashable, failure: Failure) -> None:
+        obstacle = failure.obstacle
+        self._account.unrecorded_calls += 1
+        if failure.node is not None and self._cut and self._cut(failure.node, obstacle):
+            return
+        place = place_of(failure.node) if failure.node else failure.place
+        self._account.skip(Skip(obstacle.cause, obstacle.reason, obstacle.remedy, *place))
+        self._failed.add(key)
+
+    def _drop_orphans(self, key: Hashable) -> None:
+        """Free recordings whose parameters are gone, and copy a parameter that keeps moving."""
+        lost = {recording: recording.lost_inputs() for recording in self._recordings.get(key, ())}
+        if not any(lost.values()):
+            return
+        self._recordings[key] = [recording for recording, inputs in lost.items() if not inputs]
+        self.replay_last = _nothing_recorded
+        self._moves.update(set().union(*lost.values()))
+        if restless := {i for i in self._work.static if self._moves[i] >= _PATIENCE}:
+            self._work = dataclasses.replace(self._work, static=self._work.static - restless)
+            reason = f"input {min(restless)} keeps moving in memory, so each call copies it"
+            self._skip(Obstacle("moving_parameter", reason))
+
+    def _in_trees(self, args: list[Any]) -> Boxed | None:
+        with self._lock:
+            if self._tree is None:
+                tree = self._driver.trees(self._work, args, self._account.kind)
+                if tree is None:
+                    reason = f"the {self._driver.name} driver has no graph-tree manager"
+                    self._skip(Obstacle("no_trees", reason, "Leave out the option trees"))
+                else:
+                    self._tree, self.engine = tree, f"{self._driver.name} trees"
+            return self._tree
+
+    def _skip(self, obstacle: Obstacle) -> None:
+        piece = self._work.piece
+        places = filter(all, map(place_of, piece.nodes if piece else ()))
+        place = next(places, (None, None))
+        self._account.skip(Skip(obstacle.cause, obstacle.reason, obstacle.remedy, *place))
