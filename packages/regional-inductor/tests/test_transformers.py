@@ -99,6 +99,25 @@ def test_a_block_that_uses_other_layers_and_writes_to_the_cache(pair, compiles):
     close(*results)
 
 
+def test_a_cache_that_a_block_returns_in_a_dict_stays_up_to_date(pair):
+    class Returning(torch.nn.Linear):
+        def forward(self, x, cache):
+            cache.update(super().forward(x), x, self.layer_idx)
+            return {"cache": cache}
+
+    model = torch.nn.ModuleList(Returning(4, 4) for _ in range(3))
+    for index, block in enumerate(model):
+        block.layer_idx = index
+    results = []
+    for net in pair(model):
+        cache = original = transformers.DynamicCache()
+        for block in [*net, *net]:
+            cache = block(torch.ones(1, 1, 2, 4), cache)["cache"]
+        assert cache.layers is original.layers
+        results.append([layer.keys for layer in cache.layers])
+    close(*results)
+
+
 def test_a_layer_whose_scaling_changes_later(llama, pair, compiles):
     model, eager = pair(llama())
     before = generate(model)

@@ -82,9 +82,9 @@ WORKLOADS: dict[str, Callable[[Any], Step]] = {
 }
 
 
-def whole(model: Any) -> Any:
+def whole(model: Any, **settings: Any) -> Any:
     # `generate` would bypass the wrapper that torch.compile(model) returns.
-    model.forward = torch.compile(model.forward)
+    model.forward = torch.compile(model.forward, **settings)
     return model
 
 
@@ -109,6 +109,7 @@ def nested(model: Any) -> Any:
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "whole": whole,
+    "whole+cpp": partial(whole, options={"cpp_wrapper": True}),
     "layer.compile": each_layer,
     "accelerate": accelerate,
     "nested": nested,

@@ -6,9 +6,11 @@ Times are CPU times, the C++ compiler's included, and steady calls take turns.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import multiprocessing
 import os
+import platform
 import resource
 import statistics
 import time
@@ -41,6 +43,7 @@ class Result:
 def warm_up(cache: Path) -> None:
     """Pay for imports, instruction-set probes, headers and pattern tables on an unrelated model."""
     torch.set_num_threads(1)
+    _keep_freed_memory()
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     transformers.logging.set_verbosity_error()
     weight = torch.randn(24, 24, requires_grad=True)
@@ -53,6 +56,17 @@ def warm_up(cache: Path) -> None:
         with torch.no_grad():
             function(torch.randn(5, 24))
         torch.compiler.reset()
+
+
+def _keep_freed_memory() -> None:
+    """Whether glibc returns a step's gradients to the system depends on what lies above them.
+
+    A contender for which it does pays page faults for all of them in every step, by chance.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def compare(

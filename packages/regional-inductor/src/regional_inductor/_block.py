@@ -113,7 +113,7 @@ class Block(Forward):
             return variant.run(*call.values())
 
         self._variants = [variant for variant in self._variants if variant.valid]
-        lane = self._kin.lane(_circumstances(call))
+        lane = self._kin.lane(_circumstances(call), infers_on_cpu=self._infers_on_cpu(call))
         cause = "" if lane.trouble else self._why_recompile(call)
         if not lane.trouble and len(self._variants) >= self.group.limit:
             reason = f"the block has reached the limit of {self.group.limit} compiles"
@@ -132,6 +132,11 @@ class Block(Forward):
         else:
             self._fall_back(", and in part ".join(lane.trouble))
         return result
+
+    def _infers_on_cpu(self, call: Call) -> bool:
+        values = *call["args"], *call["kwargs"].values(), *self.module.parameters()
+        devices = {value.device.type for value in values if isinstance(value, torch.Tensor)}
+        return devices == {"cpu"} and not torch.is_grad_enabled()
 
     def _why_recompile(self, call: Call) -> str:
         known = self._variants or [variant for variant in self.group.variants if variant.valid]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _kv_cache
-from ._torch import frames
+from ._torch import cpu_inference, frames
 
 
 @dataclass
@@ -37,10 +37,14 @@ class Kin:
         self._settings = settings
         self._lanes: dict[Hashable, Lane] = {}
 
-    def lane(self, circumstances: Hashable) -> Lane:
-        if circumstances not in self._lanes:
-            self._lanes[circumstances] = Lane(frames.Frame(self._name, self._settings))
-        return self._lanes[circumstances]
+    def lane(self, circumstances: Hashable, *, infers_on_cpu: bool) -> Lane:
+        key = circumstances, infers_on_cpu
+        if key not in self._lanes:
+            settings = self._settings
+            if infers_on_cpu:
+                settings = cpu_inference.settings_for(settings)
+            self._lanes[key] = Lane(frames.Frame(self._name, settings))
+        return self._lanes[key]
 
 
 class Group:

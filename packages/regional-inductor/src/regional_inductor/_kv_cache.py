@@ -96,6 +96,15 @@ class _Growth:
             self._layers.pop()
 
 
+class _CacheStandIn(StandIn):
+    __slots__ = ()
+
+    def finish(self) -> None:
+        """A copy that the block has kept or returned goes on as the cache, under a second name."""
+        super().finish()
+        self.copy.__dict__ = self.original.__dict__
+
+
 def _is_cache(kind: type) -> bool:
     return any(
         base.__name__ == "Cache" and base.__module__ == "transformers.cache_utils"
@@ -125,7 +134,7 @@ def narrow(cache: Any, index: int, pending: list[Any]) -> Any:
             replaced[name] = narrow(state[name], index, pending)
     else:
         return cache
-    stand_in = StandIn(cache, replaced)
+    stand_in = _CacheStandIn(cache, replaced)
     pending.append(stand_in)
     return stand_in.copy
 

@@ -8,7 +8,6 @@ not by identity. So a block that passes the guards of another block's frame may 
 from __future__ import annotations
 
 import itertools
-import operator
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,6 +21,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.utils import get_compilation_metrics
+from torch.autograd import forward_ad
 from torch.nn.modules import module
 
 # The arguments of `_run`, by name: the form in which guards take them.
@@ -53,9 +53,9 @@ _GLOBAL_HOOKS = (
     module._global_backward_hooks,
     module._global_backward_pre_hooks,
 )
+_FORWARD_AD = "called in forward-mode differentiation"
 _serials = itertools.count()
 _cache_entries = eval_frame._debug_get_cache_entry_list
-_guards_of = operator.attrgetter("guard_manager")
 
 
 def _run(function: Any, block: Any, args: Any, kwargs: Any) -> Any:
@@ -73,13 +73,16 @@ class Variant:
         self.guards = guards
         self.accepts: Callable[[Call], bool] = guards.root.check
         # The caller has paused Dynamo, so the wrappers that pause it again are left out.
-        graphs = {name: _without_disable(namespace[name]) for name in _graph_names(code)}
+        graphs = {name: without_disable(namespace[name]) for name in _graph_names(code)}
         self.run = FunctionType(code, namespace | graphs)
 
     @property
     def valid(self) -> bool:
         """False after `torch.compiler.reset()`, or once an object guarded by address has died."""
-        return self.guards in map(_guards_of, _cache_entries(self._source))
+        # Before torch 2.16 guards point to their entry, which is much quicker than a search.
+        if hasattr(self.guards, "cache_entry"):
+            return self.guards.cache_entry is not None
+        return any(entry.guard_manager is self.guards for entry in _cache_entries(self._source))
 
 
 def nearest_refusal(variants: Collection[Variant], call: Call) -> str:
@@ -135,7 +138,8 @@ def _graph_names(code: CodeType) -> list[str]:
     return [name for name in code.co_names if name.startswith("__compiled_fn")]
 
 
-def _without_disable(function: Any) -> Any:
+def without_disable(function: Any) -> Any:
+    """The function without the wrappers that pause Dynamo around it."""
     while getattr(function, "_torchdynamo_disable", False):
         # functools.wraps copies these attributes to other wrappers, which must stay.
         if getattr(function, "_torchdynamo_wrapper_id", None) != id(function):
@@ -210,7 +214,8 @@ def beyond_guards() -> str:
         return "the compiler's stance is force_eager"
     if any(_GLOBAL_HOOKS):
         return "a hook is registered for all modules"
-    return ""
+    # Compiled code would drop the tangents without an error.
+    return _FORWARD_AD if forward_ad._current_level >= 0 else ""
 
 
 def why_not_now() -> str:
@@ -222,7 +227,7 @@ def why_not_now() -> str:
     for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
         if not mode.ignore_compile_internals():
             return f"called under the dispatch mode {type(mode).__name__}"
-    return ""
+    return _FORWARD_AD if forward_ad._current_level >= 0 else ""
 
 
 def in_checkpoint() -> bool:
