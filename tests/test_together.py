@@ -1,5 +1,6 @@
 """One package used on another."""
 
+import copy
 import json
 import os
 import shlex
@@ -13,6 +14,7 @@ from torch import nn
 
 import aot_utils
 import inductor_trace
+import npugraph_backend
 import regional_inductor
 
 
@@ -46,6 +48,22 @@ def test_a_trace_of_a_regional_model_shows_each_region_once_with_its_calls(model
     places = {(s.file, s.line) for g in trace.graphs for call in g.calls for s in call.sources}
     assert places == {(__file__, Block.forward.__code__.co_firstlineno + 1)}
     assert (trace.gaps, trace.graph_breaks, trace.recompiles) == ((), (), ())
+
+
+def test_regional_blocks_run_on_npugraph(model):
+    eager = copy.deepcopy(model)
+    npugraph_backend.reset()
+    regional_inductor.compile(model, backend="npugraph", options={"strict": True})
+    for _ in range(3):
+        x = torch.randn(4, 16, requires_grad=True)
+        ours, theirs = (
+            torch.autograd.grad(m(x).sum(), [x, *m.parameters()]) for m in (model, eager)
+        )
+        torch.testing.assert_close(ours, theirs)
+    (group,) = regional_inductor.report(model).groups
+    assert (len(group.compiles), group.compiled_calls) == (1, 18)
+    graphs = npugraph_backend.report().graphs
+    assert [(graph.replays >= 12, graph.unrecorded_calls) for graph in graphs] == [(True, 0)] * 2
 
 
 def test_a_failed_compile_in_a_trace_tells_how_to_minify_it(tmp_path):

@@ -1,6 +1,6 @@
 """Run a script of hatch.toml with nothing installed but Python.
 
-Usage: python3 tools/run.py SCRIPT [ARGS]    (demo, test, test-slow, lint, or ENV:SCRIPT)
+Usage: python3 tools/run.py SCRIPT [ARGS]    (demo, tour, test, test-slow, lint, ENV:SCRIPT)
 
 Hatch and its environments go into .hatch/ in the checkout; delete that folder to start afresh.
 """

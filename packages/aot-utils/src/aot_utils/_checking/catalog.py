@@ -15,7 +15,6 @@ from functools import cache
 from pathlib import Path
 
 _DRIVER = """\
-rand = functools.partial(torch.randn, device={device!r})
 for how in ("eager", "compiled"):
     def compile(function, fullgraph=True, **settings):
         if how == "eager":
@@ -23,6 +22,8 @@ for how in ("eager", "compiled"):
         return torch.compile(function, backend=backend, fullgraph=fullgraph, **settings)
 
     torch.manual_seed(0)
+    generator = torch.Generator({device!r}).manual_seed(1)
+    rand = functools.partial(torch.randn, device={device!r}, generator=generator)
     print(how, {call})
 """
 

@@ -37,23 +37,26 @@ class Verdict:
 
 def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict:
     function = getattr(importlib.import_module(f"{__package__}.cases.{case.module}"), case.function)
-    rand = functools.partial(torch.randn, device=device)
+
+    def seeded() -> Callable[..., torch.Tensor]:
+        """Inputs have their own generator, so they stay the same if the backend draws numbers."""
+        torch.manual_seed(0)
+        generator = torch.Generator(device).manual_seed(1)
+        return functools.partial(torch.randn, device=device, generator=generator)
 
     def compile(target: Callable[..., Any], fullgraph: bool = True, **settings: Any) -> Any:
         return torch.compile(target, backend=backend, fullgraph=fullgraph, **settings)
 
     with _restoring_state():
         torch.compiler.reset()
-        torch.manual_seed(0)
         try:
-            expected = function(lambda target, **_: target, rand)
+            expected = function(lambda target, **_: target, seeded())
         except Exception as error:
             return Verdict("refused", f"eager cannot run this on {device}: {_line(error)}")
         graphs = checking.graphs_compiled()
-        torch.manual_seed(0)
         try:
             with _hearing_of_fallbacks() as heard:
-                actual = function(compile, rand)
+                actual = function(compile, seeded())
             verdict = _compare(expected, actual)
         except Exception as error:
             return _of_error(error)

@@ -77,7 +77,9 @@ def _recompiles(trace: Trace) -> Iterator[Finding]:
     for group in sorted(groups.values(), key=seconds, reverse=True):
         last = group[-1]
         times = words.counted(sum(not recompile.hit_limit for recompile in group), "time")
-        title = f"{last.function} recompiled {times}"
+        # The function is often a decorator's `wrapper`, so its module says more.
+        module = compiles[group[0].compile_id].module
+        title = f"{module + '.' if module else ''}{last.function} recompiled {times}"
         if seconds(group):
             title += f" ({words.duration(seconds(group) * 1e6)})"
         limit = any(recompile.hit_limit for recompile in group)

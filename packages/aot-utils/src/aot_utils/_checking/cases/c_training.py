@@ -165,7 +165,7 @@ def random_state(compile: Compile, rand: Rand) -> Seen:
     for _ in range(3):
         torch.manual_seed(1)
         f(x)
-        after.append(rand(4))
+        after.append(torch.rand(4, device=x.device))
     return {"each call draws as much": all(torch.equal(after[0], other) for other in after)}
 
 
