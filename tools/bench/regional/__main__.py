@@ -38,7 +38,8 @@ def main(
         Names,
         typer.Option(
             help="eager, whole, whole+cpp, layer.compile, accelerate, nested, regional, "
-            "regional+rest or regional+cpp. Default: all, and regional alone for shallow and deep."
+            "regional+rest, regional+cpp or regional-cpp. Default: all, and regional alone for "
+            "shallow and deep."
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns of steady calls.")] = 20,

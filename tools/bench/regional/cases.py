@@ -116,4 +116,5 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "regional": regional_inductor.compile,
     "regional+rest": partial(regional_inductor.compile, rest=True),
     "regional+cpp": partial(regional_inductor.compile, options={"cpp_wrapper": True}),
+    "regional-cpp": partial(regional_inductor.compile, options={"cpp_wrapper": False}),
 }
