@@ -50,6 +50,17 @@ def test_a_trace_of_a_regional_model_shows_each_region_once_with_its_calls(model
     assert (trace.gaps, trace.graph_breaks, trace.recompiles) == ((), (), ())
 
 
+def test_a_trace_times_every_call_of_a_region_in_inference(model, tmp_path):
+    with inductor_trace.record(tmp_path, profile=True, skip=["report"]), torch.no_grad():
+        regional_inductor.compile(model)
+        for _ in range(5):
+            model(torch.ones(4, 16))
+    trace = inductor_trace.load(tmp_path)
+    (graph,) = trace.graphs
+    assert [(call.runs, call.time_us > 0) for call in graph.calls] == [(29, True)] * 2
+    assert trace.gaps == ()
+
+
 def test_regional_blocks_run_on_npugraph(model):
     eager = copy.deepcopy(model)
     npugraph_backend.reset()

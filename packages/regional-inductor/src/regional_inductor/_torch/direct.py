@@ -48,7 +48,8 @@ def shortened(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
     def direct(*args: Any) -> Any:
         nonlocal started
         # The layers finish their records in the first call, and name the graph to a profiler.
-        if not started or profiler._is_profiler_enabled:
+        # A tool that wraps Inductor's call, as a tracer does to time it, must see each one too.
+        if not started or profiler._is_profiler_enabled or _is_wrapped():
             started = True
             return compiled(*args)
         boxed = list(args)
@@ -59,6 +60,10 @@ def shortened(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         return graph.current_callable(boxed)
 
     return direct
+
+
+def _is_wrapped() -> bool:
+    return hasattr(CompiledFxGraph.__call__, "__wrapped__")
 
 
 def _innermost(layer: Any) -> Any:
