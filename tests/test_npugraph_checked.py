@@ -4,7 +4,9 @@ import aot_utils
 
 # Each has a part that no recording can hold, which the backend reports and runs unrecorded.
 PARTLY_RECORDED = {
+    "dtypes.complex64",
     "dynamic.sizes_from_data",
+    "non_tensors.item",
     "special.cond",
     "special.mutating_custom_operator",
     "special.order_of_effects",

@@ -147,3 +147,13 @@ def test_changing_a_saved_parameter_is_noticed(target):
         layer.weight.detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             y.sum().backward()
+
+
+@pytest.mark.parametrize("f", [lambda x: x.exp(), lambda x: (y := x * 2, y.view(4).sin())])
+def test_changing_a_saved_output_is_noticed(target, f):
+    compiled = torch.compile(f, backend="npugraph", options=target.options)
+    for _ in range(2):
+        outputs = compiled(torch.ones(2, 2, device=target.device, requires_grad=True))
+        outputs[0].detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            outputs[-1].sum().backward()

@@ -42,6 +42,7 @@ def test_help_and_import_do_not_load_torch():
         ({"strict": "no"}, "must be bool"),
         ({"max_recordings": True}, "must be int"),
         ({"max_recordings": -1}, "0 or more"),
+        ({"trees": True, "cpu_scalars": True}, "cannot go with trees"),
         (["strict"], "must be a dict"),
     ],
 )

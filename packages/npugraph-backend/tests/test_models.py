@@ -23,10 +23,14 @@ def test_transformer(name):
     eager = copy.deepcopy(ours)
     batches, weights = torch.randint(50, (3, 2, 7)), torch.randn(2, 7, 32)
     mask = torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
-    for function in (torch.compile(ours, backend="npugraph"), eager):
+
+    def hidden_states(model):
+        return lambda tokens: model(tokens, attention_mask=mask)[0]
+
+    for function in (torch.compile(hidden_states(ours), backend="npugraph"), hidden_states(eager)):
         torch.manual_seed(0)
         for tokens in batches:
-            (function(tokens, attention_mask=mask)[0] * weights).mean().backward()
+            (function(tokens) * weights).mean().backward()
     assert_close(*([p.grad for p in m.parameters()] for m in (ours, eager)), rtol=1e-3, atol=1e-5)
 
     captured = capture(ours.eval(), batches[0], attention_mask=mask)

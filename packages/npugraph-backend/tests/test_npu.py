@@ -164,12 +164,12 @@ def test_parameters_are_used_in_place_until_they_keep_moving(npu):
     recorded, x = npugraphify(lambda a: [a[0] * a[1]], [1]), torch.ones(1000)
     recorded([x, torch.ones(1000)])
     assert report().graphs[0].memory_bytes == 2 * x.nbytes  # One input's copy, and the result.
-    kept = []
+    # The memory outlives the tensors, so that no address comes back by chance.
+    places = [bytearray(x.nbytes) for _ in range(12)]
     with pytest.warns(SkipWarning, match="keeps moving"):
-        for n in range(12):
-            kept.append(torch.empty(1000))  # Takes the address that was freed last.
-            assert recorded([x, x * n])[0][0] == n
-    assert report().recordings == 1 and report().replays >= 3
+        for n, place in enumerate(places):
+            assert recorded([x, torch.frombuffer(place, dtype=x.dtype).fill_(n)])[0][0] == n
+    assert report().recordings == 1 and report().replays == 9
 
 
 def test_trees_are_told_the_kind_of_each_graph(npu):

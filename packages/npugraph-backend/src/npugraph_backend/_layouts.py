@@ -53,12 +53,16 @@ def byte_offset(tensor: Tensor) -> int:
 def view_of(
     base: Tensor, offset: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> Tensor:
-    """A tensor in the storage of `base`, which starts `offset` bytes after it."""
+    """A tensor in the storage of `base`, which starts `offset` bytes after it.
+
+    The two share a version counter, so that autograd notices a write to either.
+    """
     start = (byte_offset(base) + offset) // dtype.itemsize
-    if dtype == base.dtype:
-        return base.as_strided(shape, strides, start)
-    empty = torch.empty(0, dtype=dtype, device=base.device)
-    return empty.set_(base.untyped_storage(), start, shape, strides)  # type: ignore[call-overload,no-any-return]
+    if dtype != base.dtype:
+        whole = base.as_strided((base.untyped_storage().nbytes() // base.itemsize,), (1,), 0)
+        memory = whole.view(torch.uint8)
+        base = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
+    return base.as_strided(shape, strides, start)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

@@ -98,9 +98,8 @@ class _Function:
             return torch.device("cpu")
         if not has_driver(device):
             return Obstacle("no_driver", f"there is no driver for {device.type} tensors")
-        # Not even `cpu_scalars` helps: compiled code expects its input where it was.
-        return device_obstacle(self._account.name, tensors, [], cpu_scalars=True) or (
-            Obstacle("cpu_node", f"{self._account.name} reads a scalar on the CPU")
-            if any(tensor.is_cpu for tensor in tensors)
-            else device
-        )
+        name = self._account.name
+        if any(tensor.is_cpu for tensor in tensors):
+            # Not even `cpu_scalars` helps: compiled code expects its input where it was.
+            return Obstacle("cpu_node", f"{name} has an input on the CPU")
+        return device_obstacle(name, tensors, [], cpu_scalars=False) or device

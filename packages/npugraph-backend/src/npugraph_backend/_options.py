@@ -36,4 +36,7 @@ def parse_options(given: Mapping[str, object] | None) -> Options:
             raise TypeError(f"the option {name!r} must be {expected.__name__}, not {value!r}")
         if isinstance(value, int) and value < 0:
             raise ValueError(f"the option {name!r} must be 0 or more, not {value}")
-    return Options(**{**defaults, **given})
+    options = Options(**{**defaults, **given})
+    if options.trees and options.cpu_scalars:
+        raise ValueError("cpu_scalars cannot go with trees, whose manager would freeze the scalars")
+    return options

@@ -147,7 +147,7 @@ class Runner:
             if self._tree is None:
                 tree = self._driver.trees(self._work, args, self._account.kind)
                 if tree is None:
-                    reason = f"the {self._driver.name} driver has no graph-tree manager"
+                    reason = f"the {self._driver.name} driver has no graph-tree manager for this"
                     self._skip(Obstacle("no_trees", reason, "Leave out the option trees"))
                 else:
                     self._tree, self.engine = tree, f"{self._driver.name} trees"

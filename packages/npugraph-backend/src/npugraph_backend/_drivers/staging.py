@@ -73,7 +73,7 @@ class Inputs:
         memory = torch.empty(high - low, dtype=torch.uint8, device=device)
         self.nbytes += high - low
         for i in group:
-            self._buffers[i] = _like(memory, starts[i] - low, args[i])
+            self._buffers[i] = _like(memory, starts[i] - low, args[i]).detach()
             part = _flat if may_overlap_itself(args[i]) else _same
             self._copies.append((i, part, part(self._buffers[i])))
 
@@ -95,6 +95,7 @@ class Inputs:
             and all(args[i].data_ptr() == address for i, address in self._addresses)
             and all(args[i].storage_offset() == offset for i, offset in self._offsets)
             and self._sharing_of(args) == self._sharing
+            and not self.lost()  # A parameter has moved even if it gets an old address again.
         )
 
     def lost(self) -> set[int]:
@@ -164,11 +165,11 @@ class Outputs:
         for memory, group in self._shared:
             base = memory if self._lend else memory.clone()
             for at, tensor in group:
-                results[at] = _like(base, byte_offset(tensor), tensor)
+                results[at] = _like(base, byte_offset(tensor), tensor).detach()
         for at, i in self._passed_on:
             results[at] = args[i]
         for at, i, view in self._input_views:
-            results[at] = view_of(args[i], *view)
+            results[at] = view_of(args[i], *view).detach()
         for at, earlier in self._repeated:
             results[at] = results[earlier]
         return results

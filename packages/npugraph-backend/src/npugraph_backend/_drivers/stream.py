@@ -190,6 +190,8 @@ class StreamDriver(Driver):
             pass
 
     def trees(self, work: Work, args: list[Any], kind: Kind) -> Boxed | None:
+        if work.lengths:
+            return None  # The manager would freeze them.
         self.uses_trees = True
         return self.tree_function(
             work.run,

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
 from torch._guards import CompileContext, TracingContext
 
 from .._report import Kind
+from .basics import Operator
+
+aten = torch.ops.aten
+# These hold for any strides, which a hook on saved tensors may change.
+_LAYOUT_FREE_VIEWS = {aten.detach.default, aten.alias.default, aten.t.default, aten.transpose.int}
 
 
 def compile_with_autograd(
@@ -22,9 +28,46 @@ def compile_with_autograd(
         fw_compiler=lambda graph, _: compiler(graph, "forward"),
         bw_compiler=lambda graph, _: compiler(graph, "backward"),
         inference_compiler=lambda graph, _: compiler(graph, "inference"),
+        partition_fn=_partition,
         # Writes to inputs stay in the graph, and so are recorded too.
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    nodes = joint.graph.nodes
+    if not any("recompute" in node.meta or _writes(node) for node in nodes):
+        _take_views_again(joint.graph)
+    return default_partition(joint, *args, **kwargs)
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, Operator) and bool(node.target._schema.is_mutable)
+
+
+def _take_views_again(joint: fx.Graph) -> None:
+    """Let the backward make its own views: they are free in a replay, and saved tensors are not."""
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def in_backward(node: fx.Node) -> fx.Node:
+        if not (
+            node.meta.get("partitioner_tag") == "is_forward" and node.target in _LAYOUT_FREE_VIEWS
+        ):
+            return node
+        if node not in copies:
+            copies[node] = joint.node_copy(node, in_backward)
+            copies[node].meta["partitioner_tag"] = "is_backward"
+        return copies[node]
+
+    for user in list(joint.nodes):
+        if user.op == "call_function" and user.meta.get("partitioner_tag") == "is_backward":
+            with joint.inserting_before(user):
+                for source in user.all_input_nodes:
+                    if (view := in_backward(source)) is not source:
+                        user.replace_input_with(source, view)
+    for node in reversed(copies):
+        if not node.users:
+            joint.erase_node(node)
 
 
 def frame_name() -> str:

@@ -77,6 +77,8 @@ def is_dense_kind(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
+    if type(tensor) is nn.Parameter and tensor.is_floating_point():  # Most inputs of most calls.
+        return tensor.layout is torch.strided and not tensor.is_nested
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and is_dense_kind(tensor)

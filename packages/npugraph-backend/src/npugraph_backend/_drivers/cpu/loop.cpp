@@ -245,14 +245,22 @@ struct Input {
 struct Output {
   View view;
   py::object value;
-  int64_t same_as_input, same_as_output;
+  int64_t same_as_input, same_as_output, alias_of;
 
   explicit Output(py::handle output)
       : view(output.attr("view")),
         value(output.attr("value")),
         same_as_input(integer(output.attr("same_as_input"))),
-        same_as_output(integer(output.attr("same_as_output"))) {}
+        same_as_output(integer(output.attr("same_as_output"))),
+        alias_of(integer(output.attr("alias_of"))) {}
 };
+
+// Autograd must notice when a saved tensor is changed through another in the same memory.
+void share_version(const at::Tensor& tensor, const py::object& other) {
+  const at::Tensor& base = THPVariable_Unpack(other.ptr());
+  if (base.is_inference() || tensor.is_inference()) return;
+  tensor.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+}
 
 // All tapes share these: one for each call that is in progress at once. The GIL guards the list.
 std::vector<c10::Storage>& idle_arenas() {
@@ -308,7 +316,7 @@ class Tape {
     slots[count] = Slot(arena.storage);
     slots[count + 1] = Slot(constants_);
 
-    // The inputs that outputs refer to wait in their places. Each other is freed after its last use.
+    // Inputs that outputs refer to wait in their places. Each other is freed after its last use.
     py::list results(outputs_.size());
     for (size_t i = 0; i < outputs_.size(); ++i) {
       const Output& output = outputs_[i];
@@ -324,14 +332,8 @@ class Tape {
       if (output.same_as_output >= 0) results[i] = results[output.same_as_output];
       if (output.view.slot < 0) continue;
       at::Tensor tensor = output.view.tensor(slots);
-      if (size_t(output.view.slot) < count) {
-        // Autograd must notice when the base of a saved view is changed.
-        const at::Tensor& base = THPVariable_Unpack(PyList_GET_ITEM(results.ptr(), i));
-        if (!base.is_inference() && !tensor.is_inference()) {
-          tensor.unsafeGetTensorImpl()->set_version_counter(
-              base.unsafeGetTensorImpl()->version_counter());
-        }
-      }
+      if (size_t(output.view.slot) < count) share_version(tensor, results[i]);
+      else if (output.alias_of >= 0) share_version(tensor, results[output.alias_of]);
       results[i] = py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(tensor)));
     }
     return std::move(results);

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._layouts import layout_of
+from ..._operators import base_name
 from ..._torch.basics import lasting_tensors, leaves, plain_execution
 from .plan import Plan, Step
 from .tape import Call, View, buffers_in, map_views
 
 Slots = list[Any]
+# Torch's functions of these names take the operators' arguments, and parse them faster.
+_DIRECT = {"addmm", "mm", "bmm", "add", "mul", "relu", "tanh", "sigmoid", "native_layer_norm"}
 
 
 def _memory(nbytes: int) -> Tensor:
@@ -81,6 +84,9 @@ class PythonLoop:
         positional = [(i, self._getter(v)) for i, v in enumerate(args) if buffers_in(v)]
         keywords = [(name, self._getter(v)) for name, v in kwargs.items() if buffers_in(v)]
         fresh = list(zip(step.fresh, step.fresh_bytes, strict=True))
+        name = base_name(call.op)
+        direct = call.op.namespace == "aten" and name in _DIRECT and "Scalar" not in call.op.name()
+        function = getattr(torch, name) if direct else call.op
         adopted = [(i, view) for i, view in enumerate(call.results) if view]
 
         def run(slots: Slots) -> None:
@@ -91,7 +97,7 @@ class PythonLoop:
                 given[i] = get(slots)
             for name, get in keywords:
                 named[name] = get(slots)
-            result = call.op(*given, **named)
+            result = function(*given, **named)
             for i, view in adopted:
                 tensor = result if isinstance(result, Tensor) else leaves(result)[i]
                 slots[view.buffer] = _conform(tensor, view, call)

@@ -40,6 +40,7 @@ class Recorder(Observer):
         outputs = self.run(args)
 
         first: dict[int, int] = {}
+        in_buffer: dict[int, int] = {}
         for at, output in enumerate(outputs):
             if not is_recordable(output):
                 self.refuse(Obstacle("incompatible", "an output is neither tensor nor number"))
@@ -50,7 +51,9 @@ class Recorder(Observer):
             elif first.setdefault(id(output), at) != at:
                 tape.outputs.append(Output(same_as_output=first[id(output)]))
             else:
-                tape.outputs.append(Output(self._view(output)))
+                view = self._view(output)
+                earlier = in_buffer.setdefault(view.buffer, at)
+                tape.outputs.append(Output(view, alias_of=earlier if earlier < at else -1))
         if self.addresses_storage:
             for item, offset in zip(tape.inputs, offsets, strict=True):
                 item.storage_offset = int(offset)

@@ -128,6 +128,7 @@ class Output:
     value: Any = None
     same_as_input: int = -1
     same_as_output: int = -1
+    alias_of: int = -1  # An earlier output in the same buffer.
 
 
 @dataclass
