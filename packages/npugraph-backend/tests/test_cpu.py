@@ -1,5 +1,6 @@
 """The CPU driver's kernels, memory plan and build."""
 
+import gc
 import itertools
 import math
 import sys
@@ -254,7 +255,10 @@ def test_soak():
     assert resident() - before < 1 << 20  # Ten bytes a call.
     assert sys.getrefcount(x) == references and report().replays == 101_998
     tracemalloc.start()
-    run(2000)
-    grown, _ = tracemalloc.get_traced_memory()
+    traced = []
+    for _ in range(2):
+        run(2000)
+        gc.collect()  # It also empties Python's free lists, which earlier tests leave in any state.
+        traced.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert grown < 16_000
+    assert traced[1] - traced[0] < 16_000
