@@ -108,7 +108,7 @@ NAMES = st.sampled_from(
 @given(st.lists(st.tuples(st.booleans(), NAMES)))
 def test_phases_add_up_to_the_outermost_span_whatever_is_left_open(events):
     seconds = {}
-    clock = PhaseClock(seconds)
+    clock = PhaseClock(seconds, [])
     clock.begin("compile_fx_aot", 0)
     for now, (begins, name) in enumerate(events, 1):
         (clock.begin if begins else clock.end)(name, now)

@@ -250,15 +250,21 @@ def test_soak():
             compiled(captured(x))
 
     run(2000)
-    before, references = resident(), sys.getrefcount(x)
-    run(100_000)
-    assert resident() - before < 1 << 20  # Ten bytes a call.
+    references, grown = sys.getrefcount(x), []
+    for _ in range(5):
+        before = resident()
+        run(20_000)
+        grown.append(resident() - before)
+    # A leak shows in every stretch, and a cache that fills up only in the first.
+    assert sorted(grown)[2] < 200_000  # Ten bytes a call.
     assert sys.getrefcount(x) == references and report().replays == 101_998
     tracemalloc.start()
     traced = []
     for _ in range(2):
         run(2000)
-        gc.collect()  # It also empties Python's free lists, which earlier tests leave in any state.
+        # Python's cache of attribute names keeps up to 4096 strings that Dynamo's calls make.
+        sys._clear_type_cache()
+        gc.collect()
         traced.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert traced[1] - traced[0] < 16_000
