@@ -47,7 +47,8 @@ def test_each_helper_has_an_example_that_runs(tmp_path):
 
 
 def test_the_manual_lists_each_behaviour_with_its_number_of_checks():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (\d+) \|", (HOME / "docs/checks.md").read_text())
+    page = (HOME / "docs/checks.md").read_text().partition("## Known backends")[0]
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (\d+) \|", page)
     listed = [name for name, count in rows for _ in range(int(count))]
     assert sorted(listed) == sorted(case.behaviour for case in cases())
 
