@@ -61,25 +61,27 @@ MODELS = {
 def test_a_training_step(traced, name):
     model, inputs = MODELS[name]()
     eager = copy.deepcopy(model.eval())
-    for _ in range(2):
+    for _ in range(3):
         eager(**inputs).loss.backward()
 
     def run():
         compiled = torch.compile(model)
-        for _ in range(2):
+        for _ in range(3):
             compiled(**inputs).loss.backward()
 
     trace = traced(run, profile=True, skip=[])
     for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
     assert {graph.kind for graph in trace.graphs} >= {"forward", "backward"}
+    # The vision models recompile on their second call, and each graph's first run is left out.
+    assert sum(graph.runs + 1 for graph in trace.graphs if graph.kind == "backward") == 3
     modules = dict(model.named_modules())
     for graph in trace.graphs:
         code = (traced.folder / "graphs" / graph.id / graph.code_file).read_text()
         assert [call.code_line for call in graph.calls] == launches(code)
         assert "unknown" not in {pair.cause for pair in graph.unfused}
         for call in graph.calls:
-            assert call.runs == 1 and "/transformers/" in call.sources[0].file
+            assert call.runs == graph.runs and "/transformers/" in call.sources[0].file
             if graph.root_module == type(model).__name__:
                 owner = modules[call.sources[0].module]
                 if "convolution" in call.kernel and call.kind != "cpp":

@@ -23,6 +23,8 @@ class Side:
     loop: str
     """The sizes that it loops over."""
     reduces: bool
+    beside_reduction: bool = False
+    """It has been fused into a loop that holds a reduction."""
 
 
 _INDEX_MISMATCH = ("no shared data", "memory deps did not match")
@@ -112,4 +114,8 @@ def explain(first: Side, second: Side, access: Access, logged: str | None) -> tu
         return "shapes", f"Their loops differ: {first.loop} and {second.loop}."
     if logged:
         return "other", f"Inductor says: {logged}."
+    if joined := next((side for side in (first, second) if side.beside_reduction), None):
+        return "reduction", (
+            f"{joined.op} already shares a loop with a reduction, which the other cannot join."
+        )
     return "unknown", "Inductor gave no reason, and their shapes and order show none."

@@ -295,6 +295,7 @@ class Schedule:
             device=device.type if device else None,
             loop=loop,
             reduces=bool(leaf.is_reduction()),
+            beside_reduction=bool(self._nodes[self._stage_of[leaf.get_name()]].is_reduction()),
         )
 
 
