@@ -23,6 +23,8 @@ class Side:
     loop: str
     """The sizes that it loops over."""
     reduces: bool
+    nest: str = ""
+    """Its loops after Inductor has merged and ordered them."""
     beside_reduction: bool = False
     """It has been fused into a loop that holds a reduction."""
 
@@ -117,5 +119,10 @@ def explain(first: Side, second: Side, access: Access, logged: str | None) -> tu
     if joined := next((side for side in (first, second) if side.beside_reduction), None):
         return "reduction", (
             f"{joined.op} already shares a loop with a reduction, which the other cannot join."
+        )
+    if first.nest != second.nest:
+        return "shapes", (
+            f"Their sizes agree, but their inputs split the loops otherwise: {first.nest} "
+            f"and {second.nest}."
         )
     return "unknown", "Inductor gave no reason, and their shapes and order show none."

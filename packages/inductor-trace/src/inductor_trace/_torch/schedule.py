@@ -279,9 +279,10 @@ class Schedule:
                 if x.is_template()
             )
         device = leaf.get_device()
-        loop = ""
+        loop = nest = ""
         weights = self._sum([leaf])
         if _kind(leaf) == "compute":
+            nest = str(leaf.group[1][0])
             sizes = [leaf.node.data.get_size()]
             if leaf.is_reduction():
                 sizes = [*filter(None, sizes), leaf.node.data.get_reduction_size()]
@@ -294,6 +295,7 @@ class Schedule:
             op=names[0] if names else leaf.get_name(),
             device=device.type if device else None,
             loop=loop,
+            nest=nest,
             reduces=bool(leaf.is_reduction()),
             beside_reduction=bool(self._nodes[self._stage_of[leaf.get_name()]].is_reduction()),
         )
