@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from .._model import CallKind, Frame, GraphKind
 
-_DEFINITION = re.compile(r"(\w+) = async_compile\.(\w+)\(")
+# From torch 2.16, a Triton kernel can be a plain function of the wrapper's file.
+_DEFINITION = re.compile(r"(?:def (?=triton_))?(\w+)(?: = async_compile\.(\w+)|(?<=\d))\(")
 _CALL = re.compile(r"\s+(?:\w+ = |AOTI_TORCH_ERROR_CODE_CHECK\()?([A-Za-z_][\w.]*)\(")
 _LIBRARY = re.compile(r"(extern_kernels|torch\.ops|aten|inductor_ops)\.[\w.]+")
 _SHIM = re.compile(
@@ -66,7 +67,8 @@ def _python_statements(
             return
         else:
             if match := _DEFINITION.match(line):
-                kinds[match[1]] = _kind(match[1], "cpp" if "cpp" in match[2] else "triton")
+                is_cpp = "cpp" in (match[2] or "")
+                kinds[match[1]] = _kind(match[1], "cpp" if is_cpp else "triton")
                 fragments[match[1]], fragment = fragment, []
             quote = next((q for q in ("'''", '"""') if line.count(q) % 2), None)
             yield number, line
