@@ -75,6 +75,14 @@ def test_once_the_fault_is_gone_run_says_so(out, cli):
     assert cli("run", repro, "--invert", code=1).out == "The program does not fail.\n"
 
 
+def test_a_wrong_result_is_no_failure_without_accuracy(out, cli):
+    moved = shutil.copytree(out, cli.cwd / "moved")
+    repro = moved / "repro.py"
+    repro.write_text(repro.read_text().replace('"compile_error",', '"accuracy",'))
+    assert cli("run", moved, code=1).out.startswith("accuracy failure")
+    assert cli("run", moved, "--no-accuracy").out == "The program does not fail.\n"
+
+
 def test_get_args(out):
     state = torch.get_rng_state()
     (x,), kwargs = aoti_minifier.get_args(out)

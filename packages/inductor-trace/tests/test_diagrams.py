@@ -5,6 +5,7 @@ import graphviz
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from inductor_trace._common.text import plain
 from inductor_trace._model import Call, Graph, Node, Step
 from inductor_trace._views import diagrams, words
 
@@ -44,7 +45,7 @@ def test_any_text_is_drawn_as_it_is(text):
     dot = graphviz.Digraph()
     dot.node("a", diagrams.label(text))
     drawn = "".join(filter(None, texts(dot.pipe("svg", encoding="utf-8", quiet=True))))
-    assert "".join(drawn.split()) == "".join(words.plain(text).split())
+    assert "".join(drawn.split()) == "".join(plain(text).split())
 
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=150))

@@ -109,8 +109,20 @@ def test_other_kernels_than_the_stored_ones_are_a_failure(copy):
         (["forward", "--config", "max_fusion_size"], "KEY=VALUE"),
         (["forward", "--config", "max_fusion_size=many"], "takes a value like"),
         (["forward", "--import", "no_such_module"], "cannot import no_such_module"),
+        (["forward", "--import", "no_such.py"], "there is no such file"),
     ],
 )
 def test_bad_arguments(training, args, words):
     with pytest.raises(inductor_trace.TraceError, match=words):
         replay(training.folder, *args)
+
+
+def test_a_file_that_defines_an_operator_is_imported(copy, tmp_path):
+    (tmp_path / "own_sine.py").write_text(
+        "import torch\n"
+        "torch.library.define('own_sine::sin', '(Tensor x) -> Tensor')\n"
+        "torch.library.impl('own_sine::sin', 'CompositeExplicitAutograd', torch.sin)\n"
+    )
+    file = copy / "graphs/0_0-forward/fx_graph_readable.py"
+    file.write_text(file.read_text().replace("aten.erf.", "own_sine.sin."))
+    assert "own_sine" in str(replay(copy, "forward", "--import", tmp_path / "own_sine.py"))

@@ -186,3 +186,18 @@ def test_an_imported_log_has_the_same_views(open_report, training, tmp_path):
     expect(page.locator("#selection")).not_to_contain_text("0 B")
     page.click("nav >> text=Diagrams")
     expect(page.locator("#drawing svg")).to_contain_text("cpp_fused")
+
+
+def test_each_form_of_a_kernels_definition_is_found(page):
+    code = [
+        *("cpp_a_0 = async_compile.cpp_pybinding([], r'''", 'extern "C" void kernel()', "''')"),
+        *('extern "C" void cpp_b_1(float* x);', 'extern "C" void cpp_b_1(float* x)', "{", "}"),
+        *("@triton.jit", "def triton_c_2(x):", "    pass", "def triton_d_3(x):", "    pass"),
+        *("def call(args):", "    triton_c_2.run(x)"),
+    ]
+    assert page.evaluate("code => Object.fromEntries(kernelLines(code))", code) == {
+        "cpp_a_0": [1, 2, 3],
+        "cpp_b_1": [5, 6, 7],
+        "triton_c_2": [9, 10],
+        "triton_d_3": [11, 12],
+    }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json as json_module
-import sys
 import textwrap
 from collections import Counter
 from typing import Annotated
@@ -17,31 +16,11 @@ from rich.text import Text
 from ._checking.api import TIMEOUT, check_backend
 from ._checking.catalog import select
 from ._checking.results import BackendLoadError, Report
-from ._common._version import __version__
+from ._common.cli import Json, Words, new_app, refusing
+from ._common.text import plain
 
-app = typer.Typer(
-    help="Write a torch.compile backend, and prove it right.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = new_app("aot-utils", "Write a torch.compile backend, and prove it right.")
 _COLOURS = {"pass": "green", "warning": "yellow", "refused": "blue", "fell_back": "blue"}
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"aot-utils {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 @app.command()
@@ -50,28 +29,22 @@ def check(
         str,
         typer.Argument(metavar="BACKEND", help="A registered name, module:attr or file.py:attr."),
     ],
-    device: Annotated[str, typer.Option(help="Where the tensors are.")] = "cpu",
-    k: Annotated[
-        str | None,
-        typer.Option("-k", metavar="WORDS", help="Only checks with these in their names."),
-    ] = None,
+    device: Annotated[str, typer.Option(metavar="DEVICE", help="Where the tensors are.")] = "cpu",
+    k: Words = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each check.")] = TIMEOUT,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Compare a backend with eager. Exits with 1 if a check is wrong, crashes or times out."""
     errors = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    try:
-        with Progress(
-            *columns, console=errors, transient=True, disable=not errors.is_terminal
-        ) as bar:
-            task = bar.add_task("Checking", total=len(select(k)))
-            report = check_backend(
-                backend, device=device, k=k, timeout=timeout, progress=lambda _: bar.advance(task)
-            )
-    except (BackendLoadError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from error
+    with (
+        refusing(BackendLoadError, ValueError),
+        Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar,
+    ):
+        task = bar.add_task("Checking", total=len(select(k)))
+        report = check_backend(
+            backend, device=device, k=k, timeout=timeout, progress=lambda _: bar.advance(task)
+        )
     if json:
         whole = {
             "format": 1,
@@ -111,7 +84,7 @@ def _show(report: Report) -> None:
 
 
 def _plain(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+    return "\n".join(map(plain, text.split("\n")))
 
 
 def main() -> None:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 from msgspec.structs import replace
 
 from . import _dask, _folder, _inspect, _issue, _minify, _render, _setup, _watch, _workaround
-from ._common._version import __version__
+from ._common.cli import Configs, Force, Imports, Json, new_app, refusing
 from ._common.files import write_atomic
 from ._errors import InputError, MinifierError
 from ._failure import Failure
@@ -25,11 +25,11 @@ from ._progress import Progress
 from ._saved import FORMAT, Result, read_saved
 from ._source import Source, open_source
 
-BAD_INPUT, OWN_FAULT, INTERRUPTED = 2, 5, 130
+OWN_FAULT, INTERRUPTED = 5, 130
 EXIT_CODES = {"minified": 0, "no_failure": 1, "budget_spent": 3, "unrepeatable": 4}
 SHOWN_LINES = 30
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = new_app("aoti-minifier", "From a model that AOTInductor fails on to a repro of a few lines.")
 
 
 class Compiler(StrEnum):
@@ -42,11 +42,6 @@ class ExportMode(StrEnum):
     dynamo = "dynamo"
 
 
-def _option(*names: str, help: str, panel: str | None = None, **more: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
-
-
-LIMITS, TUNING = "Limits and workers", "Tuning the search"
 CaseArgument = Annotated[
     Path,
     typer.Argument(
@@ -55,41 +50,21 @@ CaseArgument = Annotated[
         "Loading it can run code.",
     ),
 ]
-Out = Annotated[Path, _option("-o", "--out", help="The output folder.")]
-Configs = Annotated[
-    list[str] | None, _option("--config", metavar="KEY=VALUE", help="An Inductor setting.")
-]
-Imports = Annotated[
-    list[str] | None,
-    _option("--import", metavar="MODULE", help="A module or .py file that the program needs."),
+Out = Annotated[
+    Path, typer.Option("-o", "--output", "--out", metavar="DIR", help="The output folder.")
 ]
 TargetOption = Annotated[
-    Compiler | None, _option(help="AOTInductor (the default), or torch.compile's Inductor.")
+    Compiler | None, typer.Option(help="AOTInductor (the default), or torch.compile's Inductor.")
 ]
-CheckStr = Annotated[str | None, _option(help="Count only failures whose text contains this.")]
-Accuracy = Annotated[bool, _option(help="Compare the results with eager.")]
-Timeout = Annotated[float, _option(help="Seconds for one compile, load or run.", panel=LIMITS)]
+CheckStr = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Count only failures whose text contains this.")
+]
+Accuracy = Annotated[bool, typer.Option(help="Compare the results with eager.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="For one compile, load or run.")]
 Memory = Annotated[
     float | None,
-    _option("--memory", metavar="GIB", help="For one query; 80% of all by default.", panel=LIMITS),
+    typer.Option("--memory", metavar="GIB", help="For one query; 80% of all by default."),
 ]
-Json = Annotated[bool, _option("--json", help="Print JSON.")]
-Force = Annotated[bool, _option("--force", help="Replace an earlier result.")]
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        print(f"aoti-minifier {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _main(
-    version: Annotated[
-        bool, _option("--version", help="Print the version.", callback=_version, is_eager=True)
-    ] = False,
-) -> None:
-    """From a model that AOTInductor fails on to a repro of a few lines."""
 
 
 @app.command()
@@ -104,37 +79,37 @@ def minify(
     force: Force = False,
     json: Json = False,
     budget: Annotated[
-        float | None, _option(metavar="SECONDS", help="Stop after this long.", panel=LIMITS)
+        float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")
     ] = None,
     timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     jobs: Annotated[
-        int | None, _option("-j", "--jobs", help="Queries side by side.", panel=LIMITS)
+        int | None, typer.Option("-j", "--jobs", metavar="N", help="Queries side by side.")
     ] = None,
     scheduler: Annotated[
-        str | None, _option(metavar="ADDRESS", help="Run queries on a Dask cluster.", panel=LIMITS)
+        str | None, typer.Option(metavar="ADDRESS", help="Run queries on a Dask cluster.")
     ] = None,
     save_dir: Annotated[
-        Path | None, _option(help="Where temporary tensors and builds go.", panel=LIMITS)
+        Path | None, typer.Option(metavar="DIR", help="Where temporary tensors and builds go.")
     ] = None,
     save_intermediates: Annotated[
-        bool, _option(help="Store all eager values, or compute them as needed.", panel=LIMITS)
+        bool, typer.Option(help="Store all eager values, or compute them as needed.")
     ] = True,
     tries: Annotated[
-        int, _option(help="Runs of each candidate, for a rare failure.", panel=TUNING)
+        int, typer.Option(metavar="N", help="Runs of each candidate, for a rare failure.")
     ] = 1,
     max_granularity: Annotated[
-        int | None, _option(help="The most operators that one step removes.", panel=TUNING)
+        int | None, typer.Option(metavar="N", help="The most operators that one step removes.")
     ] = None,
     skip_sanity: Annotated[
         bool,
-        _option("--skip-sanity", help="Try quarters before the whole program.", panel=TUNING),
+        typer.Option("--skip-sanity", help="Try quarters before the whole program."),
     ] = False,
     export_mode: Annotated[
-        ExportMode, _option(help="How candidates are exported.", panel=TUNING)
+        ExportMode, typer.Option(help="How candidates are exported.")
     ] = ExportMode.python,
     skip_export_error: Annotated[
-        bool, _option(help="Pass over candidates that do not export.", panel=TUNING)
+        bool, typer.Option(help="Pass over candidates that do not export.")
     ] = True,
 ) -> None:
     """Shrink a failing program to the operators at fault. Run it again to go on after a stop.
@@ -223,7 +198,7 @@ def run(
     check_str: CheckStr = None,
     accuracy: Accuracy = True,
     invert: Annotated[
-        bool, _option("--invert", help="Exit with 0 if it fails, and with 1 if not.")
+        bool, typer.Option("--invert", help="Exit with 0 if it fails, and with 1 if not.")
     ] = False,
     timeout: Timeout = TIMEOUT,
     memory: Memory = None,
@@ -291,9 +266,10 @@ def analyze(
 
 @app.command()
 def workaround(
-    out: Annotated[Path, typer.Argument(help="The folder that minify wrote.")],
+    out: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that minify wrote.")],
     model: Annotated[
-        Path | None, _option(help="The original case, if it is no longer where it was.")
+        Path | None,
+        typer.Option(metavar="CASE", help="The original case, if it is no longer where it was."),
     ] = None,
     timeout: Timeout = TIMEOUT,
     memory: Memory = None,
@@ -318,14 +294,17 @@ def workaround(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def watch(
-    script: Annotated[Path, typer.Argument(help="A Python program.")],
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python program.")],
     out: Out,
-    args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")
+    ] = None,
     repro_level: Annotated[
         int,
-        _option(
+        typer.Option(
+            metavar="N",
             help="1: only a repro. 2: a case to minify. 3: save before compiling, for crashes. "
-            "4: also check the accuracy of AOTInductor."
+            "4: also check the accuracy of AOTInductor.",
         ),
     ] = 2,
     force: Force = False,
@@ -342,10 +321,8 @@ def _json(value: object) -> str:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app()
-    except (InputError, OSError) as error:
-        print("error:", *str(error).split(), file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        with refusing(InputError):
+            app(prog_name="aoti-minifier")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:

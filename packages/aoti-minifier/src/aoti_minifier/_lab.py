@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from . import _client
 from ._case import Case
+from ._common.torch_version import check_torch
 from ._errors import BudgetSpentError, InputError, MinifierError
 from ._failure import Failure, from_death, from_report
 from ._graph import Graph, Value
@@ -50,6 +51,7 @@ class Lab:
         save_dir: Path | None = None,
         save_intermediates: bool = True,
     ) -> None:
+        check_torch("aoti-minifier")
         self.jobs, self.executor = jobs, executor
         self.forks = source.devices <= {"cpu", "meta"}
         # Loading and saving are not what a short timeout is meant for.

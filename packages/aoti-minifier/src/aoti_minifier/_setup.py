@@ -18,6 +18,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ._case import Setup
+from ._common.text import setting_value
 from ._errors import InputError
 from ._render import quote
 
@@ -50,11 +51,8 @@ def parse_settings(pairs: Iterable[str], imports: Iterable[str]) -> dict[str, ob
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not key or not equals:
             raise InputError(f"--config takes KEY=VALUE, not {pair!r}")
-        words = {"true": True, "false": False, "none": None}
-        try:
-            settings[key] = words[text.lower()] if text.lower() in words else ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            settings[key] = Expression(text) if text.startswith((*modules, "torch.")) else text
+        is_name = text.startswith((*modules, "torch."))
+        settings[key] = Expression(text) if is_name else setting_value(text)
     return settings
 
 

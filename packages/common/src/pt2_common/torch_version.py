@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 import warnings
+from functools import cache
+from importlib import metadata
 
 OLDEST = (2, 11)
 NEWEST_TESTED = (2, 16)
@@ -18,24 +21,29 @@ def parse_version(text: str) -> tuple[int, int]:
 
 
 def torch_version() -> tuple[int, int]:
-    import torch
-
-    return parse_version(torch.__version__)
+    """Without importing torch, which a command that leaves the work to its children need not do."""
+    loaded = getattr(sys.modules.get("torch"), "__version__", None)
+    return parse_version(loaded or metadata.version("torch"))
 
 
 def check_torch(package: str) -> None:
-    """Refuse a torch that is too old, and warn of one newer than any tested.
+    """Refuse a torch that is too old, and warn once of one newer than any tested.
 
-    Call it where the package's private torch imports are made, so that it runs once.
+    Call it where private torch names are imported, and before starting a child that does so unseen.
     """
     found = torch_version()
     if found < OLDEST:
         raise RuntimeError(f"{package} needs torch {_text(OLDEST)} or newer, not {_text(found)}")
     if found > NEWEST_TESTED:
-        warnings.warn(
-            f"{package} is tested up to torch {_text(NEWEST_TESTED)}; this is {_text(found)}",
-            stacklevel=2,
+        _warn_once(
+            f"{package} is tested up to torch {_text(NEWEST_TESTED)}; this is {_text(found)}"
         )
+
+
+# Python's own record of what it has shown is lost whenever a library changes the filters.
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def _text(version: tuple[int, int]) -> str:

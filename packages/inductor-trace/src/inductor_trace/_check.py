@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ._archive import opened
+from ._common.text import plain
 from ._comparing.model import Change, Line
 from ._comparing.side import Side
 from ._comparing.traces import Event, compare
@@ -43,7 +44,7 @@ class Violation(Struct, frozen=True):
         for cause in self.causes:
             place = f"{cause.file}:{cause.line or '?'}" if cause.file else "no source line"
             lines += [f"  {place}: {cause.reason}", *filter(str.strip, [f"      {cause.code}"])]
-        return "\n".join(map(words.plain, lines))
+        return "\n".join(map(plain, lines))
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -92,14 +92,18 @@ def replay(
 
 
 def _import(modules: Sequence[str]) -> None:
-    sys.path.append(str(Path.cwd()))
-    try:
-        for module in modules:
-            importlib.import_module(module)
-    except Exception as error:
-        raise TraceError(f"cannot import {module}: {_reasons.one_line(error)}") from error
-    finally:
-        sys.path.remove(str(Path.cwd()))
+    for module in modules:
+        is_file = module.endswith(".py")
+        if is_file and not Path(module).is_file():
+            raise TraceError(f"cannot import {module}: there is no such file")
+        folder = str(Path(module).resolve().parent if is_file else Path.cwd())
+        sys.path.append(folder)
+        try:
+            importlib.import_module(Path(module).stem if is_file else module)
+        except Exception as error:
+            raise TraceError(f"cannot import {module}: {_reasons.one_line(error)}") from error
+        finally:
+            sys.path.remove(folder)
 
 
 def _recipe(home: Path, notes: list[str]) -> Recipe:

@@ -1,52 +1,33 @@
-"""`python -m npugraph_backend`. Only a command that runs imports torch."""
+"""The `npugraph-backend` command. Only a command that runs imports torch."""
 
 from __future__ import annotations
 
 import dataclasses
 import json as json_module
-import sys
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from ._common._version import __version__
+from ._common.cli import Json, Words, new_app, refusing
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"npugraph-backend {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, help="Print it.")
-    ] = False,
-) -> None:
-    """Record a model once and replay it, on Ascend NPU, CUDA and CPU."""
+app = new_app("npugraph-backend", "Record a model once and replay it, on Ascend NPU, CUDA and CPU.")
 
 
 @app.command()
 def selftest(
     device: Annotated[
-        str, typer.Option(help="cpu, cuda or npu, with an index if need be.")
+        str, typer.Option(metavar="DEVICE", help="cpu, cuda or npu, with an index if need be.")
     ] = "cpu",
-    k: Annotated[str, typer.Option("-k", help="Only the cases with this in their names.")] = "",
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    k: Words = None,
+    json: Json = False,
 ) -> None:
     """Check a device's driver against eager PyTorch, and time it. Exits with 1 on a failure."""
     from ._selftest import run
 
-    try:
+    with refusing(ValueError):
         target, cases = run.usable_device(device), run.select(k)
-    except ValueError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
     console, results = Console(quiet=json, highlight=False, soft_wrap=True), []
     for name in cases:
         results.append(result := run.run_case(name, target))
@@ -70,4 +51,4 @@ def selftest(
 
 
 def main() -> None:
-    app(prog_name="python -m npugraph_backend")
+    app(prog_name="npugraph-backend")

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from .._common.text import search_words
+
 _DRIVER = """\
 for how in ("eager", "compiled"):
     def compile(function, fullgraph=True, **settings):
@@ -56,12 +58,11 @@ def cases() -> tuple[Case, ...]:
 
 def select(words: str | None) -> list[Case]:
     """The cases whose names hold one of `words`, which commas or `or` separate."""
-    wanted = [word.strip() for word in re.split(r",| or ", (words or "").lower())]
+    wanted = search_words(words)
     for word in wanted:
         if not any(word in case.name for case in cases()):
             known = ", ".join(dict.fromkeys(case.behaviour for case in cases()))
             raise ValueError(f"no check has {word!r} in its name; the behaviours are {known}")
-    wanted = [word for word in wanted if word] or [""]
     return [case for case in cases() if any(word in case.name for word in wanted)]
 
 

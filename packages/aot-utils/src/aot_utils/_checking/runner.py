@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._common.torch_version import check_torch
 from .catalog import Case
 from .loading import Handle
 from .results import BackendLoadError, Check
@@ -30,6 +31,7 @@ class _WorkerDiedError(Exception):
 
 class Runner:
     def __init__(self, handle: Handle, device: str, timeout: float) -> None:
+        check_torch("aot-utils")
         self._handle, self._device, self._timeout = handle, device, timeout
         self._worker: _Worker | None = None
 

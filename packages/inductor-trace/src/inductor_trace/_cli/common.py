@@ -12,12 +12,10 @@ import typer
 
 from .. import _folder
 from .._common.files import write_atomic
+from .._common.text import plain
 from .._folder import TraceError
-from .._views.words import plain
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A trace: a folder, or its archive.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what is there.")]
 
 
 def print_json(value: object) -> None:

@@ -11,6 +11,7 @@ import typer
 
 from .._archive import opened
 from .._check import Limits, violations
+from .._common.cli import Configs, Force, Imports, Json
 from .._comparing.model import Diff
 from .._comparing.side import Side
 from .._comparing.traces import compare
@@ -21,7 +22,7 @@ from .._replay import replay as replay_graph
 from .._views.diff import DiffScreen, render_diff
 from .._views.files import write_views
 from .._views.words import counted
-from .common import Folder, Force, Json, print_json, refuse_to_replace, tell, write_file
+from .common import Folder, print_json, refuse_to_replace, tell, write_file
 
 Threshold = Annotated[
     float | None,
@@ -87,13 +88,8 @@ def check(
 def replay(
     folder: Folder,
     graph: Annotated[str, typer.Argument(metavar="GRAPH", help="Its id, or a part of just one.")],
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An Inductor setting to try.")
-    ] = None,
-    modules: Annotated[
-        list[str] | None,
-        typer.Option("--import", metavar="MODULE", help="Defines a custom operator."),
-    ] = None,
+    config: Configs = None,
+    modules: Imports = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Also run a trace that was imported from a log.")
     ] = False,

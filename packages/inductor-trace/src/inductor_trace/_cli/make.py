@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 from .. import _folder
+from .._common.cli import Force
 from .._importing.importer import MAX_RECORD_MB, import_logs
 from .._launch import number_in_environment, start_trace
 from .._load import load
 from .._run import check_program, exit_like, run_traced
 from .._views.files import write_views
 from .._views.terminal import Terminal
-from .common import Force, tell
+from .common import tell
 
 Output = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder.")

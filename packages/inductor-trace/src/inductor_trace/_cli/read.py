@@ -9,6 +9,7 @@ import typer
 
 from .. import _archive, _folder
 from .._archive import opened
+from .._common.cli import Force, Json
 from .._folder import TraceError
 from .._load import load
 from .._model import Call, Graph, Trace
@@ -16,7 +17,7 @@ from .._views.as_json import as_json, call_json
 from .._views.files import write_views
 from .._views.terminal import Terminal
 from .._views.timeline import chrome_trace
-from .common import Folder, Force, Json, print_json, refuse_to_replace, tell, write_file
+from .common import Folder, print_json, refuse_to_replace, tell, write_file
 
 File = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here.")]
 

@@ -15,6 +15,7 @@ from torch._inductor import compile_fx, config
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
+from .._common.text import setting_value
 from .._folder import TraceError
 from .._model import GraphKind
 from .._recipe import Recipe
@@ -48,12 +49,7 @@ def given_setting(text: str) -> tuple[str, Any]:
         raise TraceError(f"Inductor has no setting {name!r}{hint}")
     if name in _FIXED:
         raise TraceError(f"{name} is always {_FIXED[name]} in a replay")
-    try:
-        value = ast.literal_eval(
-            word.title() if word.lower() in ("true", "false", "none") else word
-        )
-    except (ValueError, SyntaxError):
-        value = word
+    value = setting_value(word)
     now = getattr(config, name)
     if isinstance(now, int | float) and not isinstance(value, int | float | None):
         raise TraceError(f"{name} takes a value like {now!r}, not {word!r}")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import graphviz
 
+from .._common.text import plain
 from .._model import Call, Graph, Node, Source, Step
 from .._operators import is_view
 from . import words
@@ -46,7 +47,7 @@ class Part:
 
 def label(*lines: str) -> str:
     """Any text, as lines that dot prints unchanged."""
-    shown = (words.clip(words.plain(line), _LABEL_WIDTH) for line in lines if line)
+    shown = (words.clip(plain(line), _LABEL_WIDTH) for line in lines if line)
     escaped = (graphviz.escape(line).replace("&", "&amp;") for line in shown)
     text: str = graphviz.nohtml(r"\n".join(escaped))
     return text

@@ -9,6 +9,7 @@ from importlib import resources
 import jinja2
 from rich.text import Text
 
+from .._common.text import plain
 from .._comparing.model import Change, Diff, Line
 from . import words
 from .screen import Screen
@@ -32,8 +33,8 @@ class DiffScreen(Screen):
             self._table(
                 [
                     f"  {words.duration(item.before_us)} -> {words.duration(item.after_us)}",
-                    Text(words.plain(item.line.name), "cyan"),
-                    Text(words.plain(item.line.code), "dim"),
+                    Text(plain(item.line.name), "cyan"),
+                    Text(plain(item.line.code), "dim"),
                 ]
                 for item in time.lines
             )

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from . import words
+from .._common.text import plain
 
 # Where output is piped there is no width to fit.
 _PIPE_WIDTH = 120
@@ -26,7 +26,7 @@ class Screen:
 
     def _table(self, rows: Iterable[Sequence[str | Text]], numbers: int = 1) -> None:
         """Aligned columns, the first `numbers` of them to the right. Only the last is cut."""
-        cells = [[c if isinstance(c, Text) else Text(words.plain(c)) for c in row] for row in rows]
+        cells = [[c if isinstance(c, Text) else Text(plain(c)) for c in row] for row in rows]
         widths = [
             max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)
         ]
@@ -43,7 +43,7 @@ class Screen:
                 text.append(part)
             else:
                 content, style = (part, "") if isinstance(part, str) else part
-                text.append(words.plain(content), style)
+                text.append(plain(content), style)
         text.rstrip()
         if not wrap:
             text.truncate(self._console.width, overflow="ellipsis")

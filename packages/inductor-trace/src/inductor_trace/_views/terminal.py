@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.text import Text
 
+from .._common.text import plain
 from .._folder import REPORT
 from .._model import Call, Graph, Source, Trace, Unfused
 from .._ranks import Ranks
@@ -134,7 +135,7 @@ class Terminal(Screen):
                     f"{total.share_of('backward'):.0%} backward"
                     if total.share_of("backward")
                     else "",
-                    Text(words.plain(self._places.code(*total.key)), "dim"),
+                    Text(plain(self._places.code(*total.key)), "dim"),
                 ]
                 for total in self._totals.lines[:_LINES]
             ),
@@ -179,10 +180,10 @@ class Terminal(Screen):
 
     def _place(self, source: Source | None) -> Text:
         place = self._places.place(source.file, source.line) if source else "no source line"
-        return Text(words.plain(place) + ("~" if source and source.inferred else ""), "cyan")
+        return Text(plain(place) + ("~" if source and source.inferred else ""), "cyan")
 
     def _context(self, graph: Graph, source: Source) -> list[str | Text]:
-        code = Text(words.plain(self._places.code(source.file, source.line)), "dim")
+        code = Text(plain(self._places.code(source.file, source.line)), "dim")
         return ["" if self.trace.imported else self._totals.module_name(graph, source.module), code]
 
     def _ends(self, pair: Unfused) -> Text:

@@ -38,11 +38,6 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 7]}…{text[-6:]}"
 
 
-def plain(text: str) -> str:
-    """One line, with nothing in it that a terminal or a layout program would act on."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
-
-
 def ending(exit_code: int | None) -> str | None:
     """How the program ended, if not well."""
     if not exit_code:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from .._capture import capture
+from .._common.text import search_words
 from .._drivers import DRIVERS
 from .._ledger import report, reset
 from .._obstacles import first_line
@@ -55,10 +56,12 @@ def usable_device(name: str) -> torch.device:
         raise ValueError(f"cannot use {name}: {first_line(error)}") from error
 
 
-def select(word: str) -> list[str]:
-    if names := [name for name in CASES if word in name]:
-        return names
-    raise ValueError(f"no case has {word!r} in its name")
+def select(words: str | None) -> list[str]:
+    wanted = search_words(words)
+    for word in wanted:
+        if not any(word in name for name in CASES):
+            raise ValueError(f"no case has {word!r} in its name; they are {', '.join(CASES)}")
+    return [name for name in CASES if any(word in name for word in wanted)]
 
 
 def check(name: str, device: torch.device, options: Mapping[str, object] | None = None) -> None:

@@ -18,15 +18,23 @@ function nodeLines(lines, origins) {
   return found;
 }
 
+// A kernel is a string, a C++ function, or from torch 2.16 a Python function of the wrapper's file.
+const DEFINITIONS = [
+  { first: /^(\w+) = async_compile\.\w+\(.*'''/, last: /^'''/ },
+  { first: /^extern "C"\s+void\s+(\w+)\(.*[^;]$/, last: /^}/ },
+  { first: /^def (triton_\w+)\(/, after: /^[^\s)]/ },
+];
+
 // The lines that define each generated kernel.
 function kernelLines(lines) {
   const found = new Map();
-  let name, end;
+  let name, form;
   lines.forEach((text, index) => {
-    const start = !name && text.match(/^(\w+) = async_compile\.\w+\(.*'''|^extern "C"\s+void\s+(\w+)\(.*[^;]$/);
-    if (start) [name, end] = start[1] ? [start[1], /^'''/] : [start[2], /^}/];
+    if (name && form.after?.test(text)) name = null;
+    const opened = !name && DEFINITIONS.find(({ first }) => first.test(text));
+    if (opened) [name, form] = [text.match(opened.first)[1], opened];
     if (name) push(found, name, index + 1);
-    if (name && !start && end.test(text)) name = null;
+    if (name && !opened && form.last?.test(text)) name = null;
   });
   return found;
 }
