@@ -8,7 +8,8 @@ from pathlib import Path
 
 import inductor_trace
 
-from .runs import TRACE, measure, megabytes, run_workload
+from .._child import measure
+from .runs import TRACE, megabytes, run_workload
 
 
 def depth(work: Path, rounds: int) -> None:

@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 from statistics import median
 
-from .runs import TRACE, measure, megabytes, run_workload, tlparse
+from .._child import measure
+from .runs import TRACE, megabytes, run_workload, tlparse
 
 
 def importing(work: Path, rounds: int) -> None:

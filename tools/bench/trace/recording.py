@@ -9,7 +9,8 @@ from statistics import median
 
 import inductor_trace
 
-from .runs import TRACE, measure, megabytes, run_workload, tlparse
+from .._child import measure
+from .runs import TRACE, megabytes, run_workload, tlparse
 
 TOOLS = ("untraced", "inductor-trace", "TORCH_COMPILE_DEBUG", "TORCH_TRACE")
 

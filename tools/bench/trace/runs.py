@@ -3,42 +3,15 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
+
+from .._child import Usage, measure
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 TRACE = [sys.executable, "-m", "inductor_trace"]
 VIEWS = "report,graph_diagram,orig_fx_graph_diagram"
-
-
-@dataclass(frozen=True)
-class Usage:
-    output: str
-    seconds: float
-    cpu_seconds: float
-    peak_mb: float
-
-
-def measure(*command: str | Path, env: dict[str, str] | None = None) -> Usage:
-    """Run a command to its end. CPU time and memory include its children."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            command, stdout=output, stderr=errors, env={**os.environ, **(env or {})}
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise RuntimeError(f"{command} failed:\n{errors.read()[-3000:]}")
-        return Usage(output.read(), seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3)
 
 
 def run_workload(

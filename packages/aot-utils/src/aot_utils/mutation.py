@@ -56,8 +56,7 @@ def register_buffer_assignment_hook(
     """
 
     def note(module: nn.Module, name: str, value: torch.Tensor | None) -> None:
-        # Export traces a stand-in for the module, which shares this table.
-        if module._buffers is not mod._buffers:
+        if not basics.same_module(module, mod):
             return
         if node := basics.tracing_node(value):
             assigned_buffers[name] = node.name

@@ -17,10 +17,10 @@ from ._checkpointing import run_checkpointed, starts_checkpoint
 from ._forward import Forward
 from ._group import Group
 from ._kv_cache import is_cache, narrow
-from ._recorders import Detour, Routes, find_routes
 from ._stand_in import StandIn
 from ._torch import frames
 from ._torch.frames import Call, Variant, beyond_guards, pause_dynamo
+from ._torch.recorders import Detour, Routes, find_routes
 from ._warning import warn
 
 
@@ -174,7 +174,7 @@ def _circumstances(call: Call) -> tuple[Any, ...]:
     return (
         torch.is_grad_enabled(),
         getattr(block, "training", None),
-        tuple(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in inner),
+        tuple(map(frames.forward_hook_count, inner)),
         tuple(type(value) for value in (*call["args"], *call["kwargs"].values())),
     )
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 
@@ -27,14 +27,12 @@ _STACK_SHARE = 0.6
 
 def structure(module: nn.Module) -> Hashable:
     """The classes of a module's tree, and the shapes of its parameters."""
-    return tuple(
-        (path, class_name(part), *((name, _shape(p)) for name, p in part._parameters.items()))
-        for path, part in module.named_modules()
-    )
+    return tuple((path, class_name(part), *_shapes(part)) for path, part in module.named_modules())
 
 
-def _shape(parameter: nn.Parameter | None) -> tuple[int, ...] | None:
-    return None if parameter is None or nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+def _shapes(module: nn.Module) -> Iterator[Hashable]:
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        yield name, None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
 
 def class_name(module: nn.Module) -> str:
@@ -91,7 +89,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     def visit(prefix: str, parent: nn.Module) -> None:
         series = _series(parent, shapes)
         for name, child in parent.named_children():
-            has_twin = child in shapes and child._modules and twins[shapes[child]] > 1
+            has_twin = child in shapes and _size(child) > 1 and twins[shapes[child]] > 1
             if (has_twin or child in series) and not is_stack(child):
                 found.setdefault(child, prefix + name)
             else:
@@ -177,7 +175,7 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _is_single_layer(module: nn.Module) -> bool:
-    return not module._modules and type(module).__module__.startswith("torch.nn.")
+    return _size(module) == 1 and type(module).__module__.startswith("torch.nn.")
 
 
 def _can_be_block(module: nn.Module) -> bool:

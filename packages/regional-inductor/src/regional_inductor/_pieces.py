@@ -47,9 +47,8 @@ class Piece:
             return copies[node]
 
         def attach(node: fx.Node) -> str:
-            name = f"subgraph_{len(root._modules)}"
-            root.add_module(name, graphs.detached_copy(graphs.attribute(self.owner, node)))
-            return name
+            body = graphs.detached_copy(graphs.attribute(self.owner, node))
+            return graphs.attach(root, "subgraph", body)
 
         for node in self.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copy_of)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from . import _control_flow
 from ._mark import Mark, label_of, mark_of
@@ -91,10 +91,14 @@ class Rewriter:
         with graph.graph.inserting_before(node):
             if replacement is None:
                 for holder, body in zip(subgraphs, bodies, strict=True):
-                    node.replace_input_with(holder, graph.graph.get_attr(_attach(graph, body)))
+                    node.replace_input_with(
+                        holder, graph.graph.get_attr(graphs.attach(graph, "regional", body))
+                    )
                 return node
             args = tuple(a for a in node.args if not (isinstance(a, fx.Node) and a in subgraphs))
-            call = graph.graph.call_module(_attach(graph, replacement(*bodies)), args, node.kwargs)
+            call = graph.graph.call_module(
+                graphs.attach(graph, "regional", replacement(*bodies)), args, node.kwargs
+            )
         call.meta = node.meta
         node.replace_all_uses_with(call)
         graph.graph.erase_node(node)
@@ -123,7 +127,7 @@ def _replace_pieces(graph: fx.GraphModule, pieces: list[tuple[Piece, str, Settin
         if region is None:
             shapes = [graphs.static_shape(node) for node in piece.inputs]
             region = _regions[key, outputs] = Region(name, piece.extract(outputs), settings, shapes)
-        piece.replace(_attach(graph, region), outputs)
+        piece.replace(graphs.attach(graph, "regional", region), outputs)
 
 
 def _drop_unused_sizes(graph: fx.Graph) -> None:
@@ -181,9 +185,3 @@ def _makes_tensor(node: fx.Node) -> bool:
 
 def _has_grad(node: fx.Node) -> bool:
     return bool(getattr(graphs.example_value(node), "requires_grad", False))
-
-
-def _attach(graph: fx.GraphModule, module: nn.Module) -> str:
-    name = f"regional_{len(graph._modules)}"
-    graph.add_module(name, module)
-    return name

@@ -66,7 +66,7 @@ def remove_tokens(gm: fx.GraphModule) -> None:
 
 def _returns_tuple(node: fx.Node) -> bool:
     op = node.target if node.target is _INVOKE else node.args[1]
-    return len(op._schema.returns) > 1 if isinstance(op, basics.Operator) else op is _INVOKE
+    return basics.result_count(op) > 1 if isinstance(op, basics.Operator) else op is _INVOKE
 
 
 def _results(node: fx.Node) -> object:

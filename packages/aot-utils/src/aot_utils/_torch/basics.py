@@ -45,6 +45,15 @@ def overloads(target: object) -> list[Operator]:
     return [target] if isinstance(target, Operator) else []
 
 
+def result_count(op: Operator) -> int:
+    return len(op._schema.returns)
+
+
+def same_module(one: torch.nn.Module, other: torch.nn.Module) -> bool:
+    """Export traces a stand-in for a module, which shares its table of buffers."""
+    return one._buffers is other._buffers
+
+
 def tracing_node(value: object) -> torch.fx.Node | None:
     """The node that stands for a tensor in the graph that is being traced."""
     from torch.fx.experimental import proxy_tensor

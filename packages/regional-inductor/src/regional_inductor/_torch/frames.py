@@ -218,6 +218,10 @@ def beyond_guards() -> str:
     return _FORWARD_AD if forward_ad._current_level >= 0 else ""
 
 
+def forward_hook_count(part: torch.nn.Module) -> int:
+    return len(part._forward_hooks) + len(part._forward_pre_hooks)
+
+
 def why_not_now() -> str:
     """Why nothing can be compiled in the present context, if there is a reason."""
     if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():

@@ -130,3 +130,10 @@ def tensor_traits(tensor: torch.Tensor) -> Hashable:
             kind = kind, repr(context), *inner
     flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
     return kind, tensor.dtype, tensor.device, tensor.dim(), flags
+
+
+def attach(owner: torch.nn.Module, prefix: str, module: torch.nn.Module) -> str:
+    """Add a submodule under a new name, and return that."""
+    name = f"{prefix}_{len(owner._modules)}"
+    owner.add_module(name, module)
+    return name

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from ._stand_in import StandIn
-from ._torch import frames
+from .._stand_in import StandIn
+from . import frames
 
 # The children that lead to a module with recorders, by name. A leaf is an empty dict.
 Routes = dict[str, "Routes"]
