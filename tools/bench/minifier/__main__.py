@@ -116,6 +116,7 @@ class Bench:
     def depth(self) -> Iterator[Row]:
         yield self.stock("baseline", Case(cases.mlp, "", ()))
         for name, case in cases.DEEP.items():
+            yield self.stock(name, case)
             yield self.ours(name, case, memory=True)
 
     def distilgpt2(self) -> Iterator[Row]:

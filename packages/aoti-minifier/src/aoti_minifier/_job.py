@@ -27,6 +27,7 @@ class Job(Struct, frozen=True):
     until: str = ""  # stop once this stage is passed
     trace: bool = False  # find out which nodes each kernel comes from
     accuracy: bool = True
+    guess: bool = False  # the verdict only guides the search, so one rounded run will do
     path: str = ""  # the file to run, or to write
     tidy: bool = True  # drop the checks that export adds from the file that is written
     fetch: dict[str, str] | None = None  # record only these values, in these files

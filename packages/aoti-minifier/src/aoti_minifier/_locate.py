@@ -42,11 +42,13 @@ def neighbourhoods(graph: Graph, suspects: set[str]) -> Iterator[Graph]:
             yield _edits.keep(graph, names)
 
 
-def wrong_values(lab: Lab, case: Case, build: Build, names: Sequence[str]) -> dict[str, str]:
+def wrong_values(
+    lab: Lab, case: Case, build: Build, names: Sequence[str], *, guess: bool = False
+) -> dict[str, str]:
     """Make these values outputs. Returns those that then differ from eager, with how they do."""
     assert case.graph is not None
     probe = case.with_graph(replace(case.graph, outputs=tuple(names)))
-    failure = lab.ask(probe, build).failure if names else None
+    failure = lab.ask(probe, build, guess=guess).failure if names else None
     if failure is None or failure.kind != "accuracy":
         return {}
     found = re.findall(r"^output (\d+) (?:of the second call )?(.*)", failure.details, re.MULTILINE)
@@ -73,7 +75,7 @@ def first_wrong_stretch(lab: Lab, case: Case, build: Build) -> Iterator[Graph]:
         if graph.tensor(name)
         and (users[name] > 1 or name in graph.outputs or weights.intersection(uses(node)))
     ]
-    for name in list(wrong_values(lab, case, build, taps))[:1]:
+    for name in list(wrong_values(lab, case, build, taps, guess=True))[:1]:
         start = {node.name for node in graph.nodes if name in node.results}
         stretch = _edits.ancestors(graph, start, stop=taps)
         yield _edits.keep(graph, stretch)

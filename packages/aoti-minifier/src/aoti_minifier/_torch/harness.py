@@ -1,6 +1,6 @@
 """Compiles an exported program, runs it, and judges the result against eager PyTorch.
 
-aoti-minifier copies this file beside every `repro.py`. It needs only torch.
+aoti-minifier copies this file beside every `repro.py`. So it needs only torch, and is one file.
 """
 
 from __future__ import annotations
@@ -226,8 +226,8 @@ class Judge:
     if it is much further from it than both eager and float64 runs with coarse rounding are.
     """
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self.program = program
+    def __init__(self, program: ExportedProgram, grids: Sequence[float] = GRIDS) -> None:
+        self.program, self.grids = program, grids
         self.module = program.module(check_guards=False)
         self.eager = self._run()
         self._refilled = self._run(garbage=1) if self.eager.uninitialised else self.eager
@@ -242,7 +242,7 @@ class Judge:
         if self._arbiters is None:
             try:
                 calls = self.eager.calls
-                runs = [self._run(precise=True, grid=g, calls=calls) for g in (None, *GRIDS)]
+                runs = [self._run(precise=True, grid=g, calls=calls) for g in (None, *self.grids)]
             except Exception:  # any operator may refuse float64
                 runs = []
             self._arbiters = runs
@@ -428,6 +428,7 @@ def attempt(
     target: str = "aoti",
     on_stage: Callable[[str], None] = lambda stage: None,
     accuracy: bool = True,
+    grids: Sequence[float] = GRIDS,
 ) -> Report | None:
     """Export, compile, run and compare. Returns what went wrong, if anything did."""
     stages = []
@@ -441,7 +442,7 @@ def attempt(
         program = export()
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
             enter("eager")
-            judge = Judge(program)
+            judge = Judge(program, grids)
             enter("compile")
             compiled = COMPILERS[target](program, settings, folder, enter)
             enter("run")

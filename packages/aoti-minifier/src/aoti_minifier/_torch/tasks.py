@@ -202,6 +202,7 @@ class _Child:
                 setup.target,
                 lambda stage: self.tell(stage=stage),
                 job.accuracy,
+                harness.GRIDS[:1] if job.guess else harness.GRIDS,
             )
         return None
 
