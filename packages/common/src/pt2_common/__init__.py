@@ -1,1 +1,1 @@
-"""Code shared by the packages of the toolkit. Each gets a private copy, so it holds no state."""
+"""Code shared by the packages of the toolkit. Each gets a private copy, so none shares state."""

@@ -21,7 +21,7 @@ _REMEDIES = {
     "incompatible": "Move it out of the compiled code, if the cut costs too much",
     "unsupported_input": "Pass dense tensors and numbers",
     "moving_parameter": "Update it in place, with copy_",
-    "failed": "Run `python -m npugraph_backend selftest --device DEVICE` to check the driver",
+    "failed": "Run `npugraph-backend selftest --device DEVICE` to check the driver",
 }
 _INCOMPATIBLE = {
     "_fused_moving_avg_obs_fq_helper",
