@@ -78,15 +78,28 @@ def test_a_crash_after_ctrl_c_and_a_kill(cli, save_faulty, faulty_ops):
     assert subprocess.run([sys.executable, moved / "repro.py"]).returncode == -signal.SIGSEGV
 
 
-def test_a_hidden_failure_is_saved_too(cli, mlp):
+def test_a_hidden_failure_is_saved_too_and_a_needless_import_goes(cli, mlp):
     torch.export.save(mlp({0: torch.relu, 1: lambda x: x.abs().log1p()}, 2), cli.cwd / "two.pt2")
     bugs = [f"--config={RELU}=compile_error", f"--config={LOG1P}=accuracy"]
-    printed = cli(
-        "minify", "two.pt2", "-o", "out", *bugs, "--skip-sanity", "--export-mode=dynamo"
-    ).out
+    (cli.cwd / "needless.py").touch()
+    options = "--skip-sanity", "--export-mode=dynamo", "--import=needless.py"
+    printed = cli("minify", "two.pt2", "-o", "out", *bugs, *options).out
+    assert not any(
+        "needless" in (cli.cwd / "out" / f).read_text() for f in ("repro.py", "issue.md")
+    )
     assert result_in(cli.cwd / "out")["ops"] == ["aten.relu.default"]
     assert "Also met, in out/others/1-accuracy: accuracy failure" in printed
     assert "log1p" in (cli.cwd / "out/others/1-accuracy/repro.py").read_text()
+
+
+@pytest.mark.slow
+def test_an_import_that_causes_the_fault_stays(cli, mlp):
+    torch.export.save(mlp({0: torch.relu}, 1), cli.cwd / "model.pt2")
+    # Only for relu, which the server's warm-up does not use.
+    plant = f"import torch._inductor.config as config\nconfig.{RELU} = 'accuracy'\n"
+    (cli.cwd / "plant.py").write_text(plant)
+    cli("minify", "model.pt2", "-o", "out", "--import=plant.py")
+    assert "import plant" in (cli.cwd / "out/repro.py").read_text()
 
 
 def test_a_healthy_program(cli, mlp):

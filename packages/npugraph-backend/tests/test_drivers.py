@@ -157,3 +157,36 @@ def test_changing_a_saved_output_is_noticed(target, f):
         outputs[0].detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             outputs[-1].sum().backward()
+
+
+def test_past_a_few_shapes_only_those_that_recur_are_recorded(target):
+    def call(size):
+        x = torch.randn(size, device=target.device)
+        torch.testing.assert_close(function([x]), [x.neg()])
+
+    function = npugraphify(lambda a: [a[0].neg()], options=target.options)
+    with pytest.warns(SkipWarning, match="over 16 shapes") as caught:
+        for size in range(1, 41):
+            call(size)
+    assert (len(caught), report().recordings) == (1, 16)
+    for _ in range(3):
+        call(40)
+    assert (report().recordings, report().replays) == (17, 1)
+
+    reset()
+    function = npugraphify(lambda a: [a[0].neg()], options=target.options | {"strict": True})
+    for size in range(1, 21):
+        call(size)
+    assert report().recordings == 20
+
+
+def test_the_cap_names_the_graph_that_fills_it(target):
+    def greedy(args):
+        return [args[0].neg()]
+
+    options = target.options | {"max_recordings": 2}
+    first, second = npugraphify(greedy, options=options), npugraphify(lambda a: a, options=options)
+    for size in (1, 2):
+        first([torch.ones(size, device=target.device)])
+    with pytest.warns(SkipWarning, match=r"inputs of greedy, which holds the most.*reset"):
+        second([torch.ones(1, device=target.device)])

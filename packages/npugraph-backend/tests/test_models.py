@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from npugraph_backend import capture, report
+from npugraph_backend import CaptureError, capture, report
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
 
@@ -38,3 +38,18 @@ def test_transformer(name):
         result = captured(tokens, attention_mask=mask)
         assert_close(result.last_hidden_state, ours(tokens, attention_mask=mask)[0])
     assert report().replays == 6 and not report().skips
+
+
+def test_a_transformers_model_is_named_and_its_cache_is_explained():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.ones(1, 2, dtype=torch.long)
+    with torch.no_grad():
+        compiled = torch.compile(model, backend="npugraph")
+        compiled(ids, use_cache=False)
+    assert report().graphs[0].name.startswith("GPT2LMHeadModel.forward")
+    with pytest.raises(CaptureError, match="use_cache=False"):
+        capture(model, ids)
+    with pytest.raises(CaptureError, match=r"called with a ndarray\. Capture"):
+        capture(model, ids, use_cache=False)(ids.numpy(), use_cache=False)

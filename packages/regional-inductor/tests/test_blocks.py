@@ -357,7 +357,7 @@ def test_a_graph_break_in_one_block_is_reported_and_spares_the_others(pair):
     [group] = report(model).groups
     [(reason, where)] = group.fallbacks.items()
     assert "graph_break" in reason and where == {"layers.0": 2} and group.compiled_calls == 6
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(RegionalWarning) == 1
 
 
 def test_fullgraph_refuses_a_graph_break(pair):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -179,12 +180,15 @@ def _opened(
     target: Compiler | None = None,
     timeout: float = TIMEOUT,
     memory: float | None = None,
+    progress: Progress | None = None,
 ) -> Iterator[tuple[Source, Lab]]:
     settings = _setup.parse_settings(config or (), imports or ())
-    name = target.value if target else None
+    name, started = target.value if target else None, time.monotonic()
+    progress = progress or Progress(shown=True)
     with (
         open_source(case, settings=settings, imports=imports or (), target=name) as source,
         Lab(source, timeout=timeout, memory_gb=memory) as lab,
+        progress.live(lambda: _issue.effort(lab.queries, time.monotonic() - started)),
     ):
         yield source, lab
 
@@ -279,13 +283,14 @@ def workaround(
 
     Exits with 1 if there is none.
     """
-    with _opened(out, None, None, None, timeout, memory) as (small, lab):
+    progress = Progress(shown=True)
+    with _opened(out, None, None, None, timeout, memory, progress) as (small, lab):
         if small.saved is None or small.saved.search is None or small.saved.failure is None:
             raise InputError(f"{out} holds no result; run `aoti-minifier minify` first")
         with open_source(model or _workaround.original_path(out, small.saved.search)) as original:
             lab.add_files(original.files)
             whole = replace(original.case, setup=small.saved.search.setup)
-            found = _workaround.find(lab, small.saved, whole, Progress(shown=True))
+            found = _workaround.find(lab, small.saved, whole, progress)
     report = _json({"format": FORMAT, "workarounds": found})
     write_atomic((small.path or out) / _folder.WORKAROUNDS, report + "\n")
     print(report if json else "\n".join(_workaround.summary(found)))

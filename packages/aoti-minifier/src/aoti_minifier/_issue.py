@@ -28,6 +28,10 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun if number == 1 else re.sub('y$', 'ie', noun) + 's'}"
 
 
+def effort(queries: int, seconds: float) -> str:
+    return f"{count(queries, 'query')}, {seconds:.0f} s"
+
+
 def needs(result: Result) -> list[str]:
     lines = [f"Needs {_NEEDS[k]}: {', '.join(names)}" for k, names in result.needs.items() if names]
     if spare := [words for key, words in _NOT_NEEDED.items() if result.needs.get(key) == []]:
@@ -43,6 +47,7 @@ def report(case: Case, result: Result) -> str:
     details = [line[:300] for line in failure.details.strip().splitlines()]
     errors = [i for i, line in enumerate(details) if "error: " in line]
     start = max(errors[0] - 2, 0) if errors else max(len(details) - DETAIL_LINES, 0)
+    logs = "\n".join(details[start : start + DETAIL_LINES])
     facts = [
         f"Reduced from {result.original_ops} to {count(len(result.ops), 'operator')}.",
         *needs(result),
@@ -56,8 +61,7 @@ def report(case: Case, result: Result) -> str:
         _fenced(failure.message),
         _fenced(_render.program(case, _ending(case, failure.kind == "accuracy")), "python"),
         "\n".join(f"- {fact}" for fact in facts),
-        "### Error logs",
-        _fenced("\n".join(details[start : start + DETAIL_LINES]) or failure.message),
+        *(["### Error logs", _fenced(logs)] if logs not in ("", failure.message) else []),
         "### Versions",
         _fenced("\n".join(f"{name}: {value}" for name, value in result.versions.items())),
     ]

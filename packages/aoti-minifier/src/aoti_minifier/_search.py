@@ -50,8 +50,7 @@ class Run:
     def status(self) -> str:
         best = self.oracle.best.graph if self.oracle else None
         size = _issue.count(best.size(), "operator") if best else "looking for the failure"
-        seconds = time.monotonic() - self.started
-        return f"{size}, {_issue.count(self.lab.queries, 'query')}, {seconds:.0f} s"
+        return f"{size}, {_issue.effort(self.lab.queries, time.monotonic() - self.started)}"
 
     def to_the_end(self, earlier: Saved | None) -> Result:
         light = self.source.case.setup.target == "aoti" and self.lab.forks
@@ -200,10 +199,17 @@ class Run:
         limits = self.lab.limits
         if (oracle.failure.kind, oracle.failure.stage) != ("timeout", "compile"):
             limits = limits | {"compile": limits[""]}
-        for _ in range(SAMPLES + oracle.tries if oracle.intermittent else max(oracle.tries, 2)):
-            failure = self.lab.run_script(self.out / _folder.REPRO, oracle.best, limits).failure
+        tries = SAMPLES + oracle.tries if oracle.intermittent else max(oracle.tries, 2)
+        trials = [(oracle.best, self.out)] * tries
+        # The server has imported the user's modules, so only a new process can do without them.
+        if _may_need_no_imports(oracle.best):
+            bare, folder = oracle.best.with_setup(imports=(), paths=()), self.lab.store / "bare"
+            _folder.write_case(folder, Saved(case=_trimmed(bare)), self.lab.store)
+            trials = [(bare, folder)] * oracle.tries + trials
+        for case, folder in trials:
+            failure = self.lab.run_script(folder / _folder.REPRO, case, limits).failure
             if failure and oracle.matches(failure):
-                oracle.failure = failure
+                oracle.best, oracle.failure = case, failure
                 result = self.result("minified", ops)
                 write_atomic(self.out / _folder.ISSUE, _issue.report(oracle.best, result))
                 return self.write(result)
@@ -296,6 +302,16 @@ class Run:
         if failure.kind != "timeout":
             return None
         return {failure.stage: self.lab.limits.get(failure.stage, self.lab.limits[""])}
+
+
+def _may_need_no_imports(case: Case) -> bool:
+    """Whether there are any, and nothing names them: they may have served the output classes."""
+    setup = case.setup
+    if case.graph is None or not setup.imports:
+        return False
+    text = "\n".join([*setup.settings.values(), *setup.statements])
+    namespaces = {node.op.partition(".")[0] for node in walk(case.graph.nodes) if "." in node.op}
+    return namespaces <= {"aten", "prims"} and not any(name in text for name in setup.imports)
 
 
 def _trimmed(case: Case) -> Case:

@@ -50,7 +50,7 @@ def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], 
 def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
-    return repr(value)
+    return repr(value) if is_recordable(value) else f"a {type(value).__name__}"
 
 
 def _promise_of(value: Any) -> Hashable:
@@ -127,7 +127,8 @@ class _Captured:
         if structure != self._structure:
             raise CaptureError(
                 f"{self.__name__} was captured with ({', '.join(self._paths)}), but is called "
-                f"with ({', '.join(leaf_paths(args, kwargs))}), or with other containers"
+                f"with ({', '.join(leaf_paths(args, kwargs))}), or with other containers. "
+                "Pass each argument as in the examples: by position, or by the same keyword."
             )
         for i, leaf in enumerate(leaves):
             if _promise_of(leaf) != self._promises[i]:

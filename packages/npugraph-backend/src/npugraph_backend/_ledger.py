@@ -41,6 +41,10 @@ class Ledger:
     def open_accounts(self) -> list[Account]:
         return [account for ref in self.accounts.keyrefs() if (account := ref()) is not None]
 
+    def largest(self) -> Account | None:
+        """The graph that holds the most recordings."""
+        return max(self.open_accounts(), key=lambda one: one.report().recordings, default=None)
+
 
 ledger = Ledger()
 

@@ -22,6 +22,10 @@ from ._torch.basics import plain_execution
 
 # After so many failed recordings, or moves of one parameter, more are taken for certain.
 _PATIENCE = 3
+# To record costs several calls' time. Past so many shapes, most are unlikely to come again.
+_FEW_SHAPES = 16
+_CALLS_TO_EARN = 3
+_MOST_WAITING = 10_000
 
 
 def _nothing_recorded(args: list[Any]) -> None:
@@ -49,6 +53,8 @@ class Runner:
             self._recordings: dict[Hashable, list[Recording]] = {}
             self._failed: set[Hashable] = set()
             self._moves: Counter[int] = Counter()
+            self._waiting: Counter[Hashable] = Counter()
+            self._at_cap: dict[str, Obstacle] = {}
             self._tree: Boxed | None = None
 
     def recordings(self) -> list[Recording]:
@@ -94,11 +100,12 @@ class Runner:
         if self._driver.is_capturing():
             return None  # The caller's own graph is recording these operators.
         self._drop_orphans(key)
+        if not self._is_worth_recording(key):
+            return None
         options = self._account.options
         needs = {"max_recordings": 1, **self._driver.needs(self._work)}
         if limit := ledger.reserve(needs, options):
-            reason = f"the process is at {limit}={getattr(options, limit)}, so new shapes run as is"
-            self._skip(Obstacle("cap", reason, f"Pad inputs to a few shapes, or raise {limit}"))
+            self._skip(self._explain_cap(limit))
             return None
         recording: Recording | Failure | None = None
         try:
@@ -119,6 +126,30 @@ class Runner:
             self._recordings[key] = [*self._recordings.get(key, ()), recording]
             self.replay_last, self.engine = recording.replay, recording.engine
         return outputs
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        few = len(self._recordings) < _FEW_SHAPES
+        if few or key in self._recordings or self._account.options.strict:
+            return True
+        if len(self._waiting) >= _MOST_WAITING:
+            self._waiting.clear()
+        self._waiting[key] += 1
+        if self._waiting[key] >= _CALLS_TO_EARN:
+            return True
+        reason = f"it has met over {_FEW_SHAPES} shapes, so a new one is recorded only if it recurs"
+        self._skip(Obstacle("many_shapes", reason))
+        return False
+
+    def _explain_cap(self, limit: str) -> Obstacle:
+        if limit not in self._at_cap:
+            cap, holder = getattr(self._account.options, limit), ledger.largest() or self._account
+            self._at_cap[limit] = Obstacle(
+                "cap",
+                f"the process is at {limit}={cap}, so new shapes run as is",
+                f"Pad the inputs of {holder.name}, which holds the most, to a few shapes; or raise "
+                f"{limit}, or call reset()",
+            )
+        return self._at_cap[limit]
 
     def _give_up(self, key: Hashable, failure: Failure) -> None:
         obstacle = failure.obstacle

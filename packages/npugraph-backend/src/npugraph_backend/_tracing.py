@@ -96,9 +96,10 @@ def _trace_once(
         outputs, output_structure = flatten(result)
         for output in outputs:
             if not (isinstance(output, (Tensor, *_SYMBOLS)) or is_recordable(output)):
+                kind = type(output).__name__
                 raise CaptureError(
-                    f"it returns a {type(output).__name__}; return tensors and numbers, in "
-                    "tuples, lists or dicts"
+                    f"it returns a {kind}; return tensors and numbers, in tuples, lists or dicts"
+                    + ", such as by passing use_cache=False" * kind.endswith("Cache")
                 )
         strangers = stand_ins.strangers
         return list(map_tensors(stand_ins.fake, outputs))

@@ -186,7 +186,8 @@ class Session:
             with self.guard("cProfile"):
                 if sys.getprofile() is not None:
                     raise RuntimeError("another Python profiler is running")
-                profiler = cProfile.Profile()
+                # From Python 3.12, calls into C can unbalance its stack, which loses the callers.
+                profiler = cProfile.Profile(builtins=sys.version_info < (3, 12))
                 profiler.enable()
                 activity.profiler = profiler
 

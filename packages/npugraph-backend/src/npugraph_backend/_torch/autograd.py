@@ -74,7 +74,11 @@ def frame_name() -> str:
     """The function that Dynamo is compiling, with the id that its logs use."""
     context = TracingContext.try_get()
     codes = context.traced_code if context else []
-    name = next((code.co_name for code in codes if code.co_name != "inner"), "graph")
+    own = codes[:1]
+    if own and own[0].co_name.startswith(("inner", "wrap")):  # Dynamo's wrapper, or a decorator
+        # The others are listed as they return, so the outermost comes last.
+        own = [code for code in reversed(codes) if code.co_name == "forward"] or codes[::-1]
+    name = own[0].co_qualname.rpartition("<locals>.")[2] if own else "graph"
     compile_id = CompileContext.current_compile_id()
     return name if compile_id is None else f"{name} [{compile_id}]"
 
