@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -49,16 +51,23 @@ def test_importing_changes_nothing_in_torch(python):
     assert python(IMPORT).split() == ["True", "False"]
 
 
-def test_the_manuals_first_example(capsys):
+@pytest.fixture
+def scope(monkeypatch):
+    """The globals of a real module, since Dynamo imports a traced function's by its name."""
+    monkeypatch.setitem(sys.modules, "example", types.ModuleType("example"))
+    return vars(sys.modules["example"])
+
+
+def test_the_manuals_first_example(scope, capsys):
     pytest.importorskip("transformers")
-    exec(EXAMPLES[0], {"__name__": "example"})
+    exec(EXAMPLES[0], scope)
     printed = capsys.readouterr().out
     assert "x24: model.layers.0-23\n  2 compiles" in printed
     assert "192 of 192 calls ran compiled" in printed
 
 
-def test_the_manuals_other_examples(llama):
-    scope = {"__name__": "example", "model": llama(), "regional_inductor": regional_inductor}
+def test_the_manuals_other_examples(scope, llama):
+    scope.update(model=llama(), regional_inductor=regional_inductor)
     for example in EXAMPLES[1:]:
         exec(example, scope)
     assert [len(group.members) for group in regional_inductor.report(scope["model"]).groups] == [
