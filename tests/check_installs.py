@@ -95,18 +95,24 @@ def wheel_from_sdist(name, folder):
     return next(folder.glob(f"{name.replace('-', '_')}-*.whl"))
 
 
-def git_url(name, folder):
-    return f"git+{ROOT.as_uri()}#subdirectory=packages/{name}"
+def from_wheel(name, environment):
+    environment.pip("install", NEWEST, wheel_from_sdist(name, environment.folder.parent))
+
+
+def from_git_url(name, environment):
+    """With pip, since uv cannot fetch from a shallow clone. The wheel has left its dependencies."""
+    url = f"git+{ROOT.as_uri()}#subdirectory=packages/{name}"
+    check(sys.executable, "-m", "pip", "--python", environment.folder, "install", "--no-deps", url)
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_alone_it_does_its_main_job(name, tmp_path):
     (file, program), commands, printed = JOBS[name]
     environment = Environment(tmp_path / "venv")
-    for source in (wheel_from_sdist, git_url):
-        folder = tmp_path / source.__name__
+    for install in (from_wheel, from_git_url):
+        folder = tmp_path / install.__name__
         folder.mkdir()
-        environment.pip("install", NEWEST, source(name, tmp_path))
+        install(name, environment)
         assert environment.packages() & {*JOBS, "pt2-common", "pytest"} == {name}
         (folder / file).write_text(program)
         output = environment.shell(commands, folder)
