@@ -6,6 +6,7 @@ Run by `installed:test`, and not with the other tests, since it downloads that t
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -95,24 +96,25 @@ def wheel_from_sdist(name, folder):
     return next(folder.glob(f"{name.replace('-', '_')}-*.whl"))
 
 
-def from_wheel(name, environment):
-    environment.pip("install", NEWEST, wheel_from_sdist(name, environment.folder.parent))
-
-
-def from_git_url(name, environment):
-    """With pip, since uv cannot fetch from a shallow clone. The wheel has left its dependencies."""
-    url = f"git+{ROOT.as_uri()}#subdirectory=packages/{name}"
-    check(sys.executable, "-m", "pip", "--python", environment.folder, "install", "--no-deps", url)
+def git_url(name, folder):
+    """Of a new repository: this may be a shallow clone, which uv refuses and pip is slow with."""
+    repository = folder / "repository"
+    shutil.copytree(ROOT / "packages", repository / "packages", symlinks=True)
+    shutil.copy(ROOT / ".gitignore", repository)
+    settings = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*settings, "commit", "-m", "The packages"]):
+        check("git", *words, cwd=repository)
+    return f"git+{repository.as_uri()}#subdirectory=packages/{name}"
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_alone_it_does_its_main_job(name, tmp_path):
     (file, program), commands, printed = JOBS[name]
     environment = Environment(tmp_path / "venv")
-    for install in (from_wheel, from_git_url):
-        folder = tmp_path / install.__name__
+    for source in (wheel_from_sdist, git_url):
+        folder = tmp_path / source.__name__
         folder.mkdir()
-        install(name, environment)
+        environment.pip("install", NEWEST, source(name, tmp_path))
         assert environment.packages() & {*JOBS, "pt2-common", "pytest"} == {name}
         (folder / file).write_text(program)
         output = environment.shell(commands, folder)

@@ -105,17 +105,6 @@ def test_private_torch_is_used_in_one_folder(name):
     assert outside == []
 
 
-@each
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
-def test_it_installs_from_a_git_url(name, tmp_path):
-    url = f"git+{ROOT.as_uri()}#subdirectory=packages/{name}"
-    options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, url], check=True)
-    common = tmp_path / MODULES[name] / "_common"
-    assert not common.is_symlink()
-    assert __version__ in (common / "_version.py").read_text()
-
-
 def test_the_links_in_the_docs_lead_somewhere():
     pages = [
         *ROOT.glob("*.md"),
