@@ -138,7 +138,12 @@ def test_a_padding_mask_compiles_unless_the_encoder_makes_nested_tensors(pair, c
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
-def test_matches_eager(name, backend, pair, compiles, same_gradients):
+def test_matches_eager(name, backend, pair, compiles, same_gradients, request):
+    if (name, backend) == ("t5", "inductor") and torch.__version__ < "2.14":
+        # With more threads Inductor itself gets the position bias's gradient wrong: see the manual.
+        threads = torch.get_num_threads()
+        request.addfinalizer(lambda: torch.set_num_threads(threads))
+        torch.set_num_threads(1)
     build, make_inputs, sizes, per_phase = MODELS[name]
     model, eager = pair(build().eval(), backend=backend)
     inputs = make_inputs()
