@@ -138,6 +138,10 @@ def test_a_job_in_a_new_interpreter_as_on_cuda(shared_lab, load, mlp):
         assert shared_lab.ask(source.case, "light").failure.same_as(forked)
 
 
+def test_a_server_that_forks_sees_no_gpu(shared_lab):
+    assert psutil.Process(shared_lab._client._process.pid).environ()["CUDA_VISIBLE_DEVICES"] == ""
+
+
 def test_the_server_gives_up_torch_for_a_script_and_serves_on(shared_lab, load, mlp, tmp_path):
     source, _ = load(mlp({}, layers=1))
     server = psutil.Process(shared_lab._client._process.pid)

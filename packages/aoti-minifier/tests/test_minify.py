@@ -141,3 +141,9 @@ def test_on_cuda(mlp, tmp_path):
     settings = {"triton.inject_relu_bug_TESTING_ONLY": "accuracy"}
     result = aoti_minifier.minify(program, tmp_path, settings)
     assert (result.failure.kind, result.ops) == ("accuracy", ["aten.relu.default"])
+
+
+@pytest.mark.cuda
+def test_a_cpu_model_on_a_machine_with_a_gpu(cli, mlp):
+    torch.export.save(mlp({}, layers=1), cli.cwd / "model.pt2")
+    assert "does not fail" in cli("run", "model.pt2").out

@@ -45,7 +45,9 @@ except SystemExit as end:
 class Client:
     """One fork server and its scratch folder. Several threads may run jobs at once."""
 
-    def __init__(self, setup: Setup, parent: Path | None = None, guest_of: str = "") -> None:
+    def __init__(
+        self, setup: Setup, forks: bool, parent: Path | None = None, guest_of: str = ""
+    ) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="aoti-minifier-", dir=parent)).resolve()
         self.is_guest = bool(guest_of)
         environment = {
@@ -53,8 +55,10 @@ class Client:
             **os.environ,
             # A pool of compile workers in each child would cost more than it saves.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         }
+        if forks:
+            # Every compile starts CUDA if it can, to save its random state, and then forks fail.
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         # Torch's own minifier and tracing would write into the working directory.
         for name in ("DUMP_AOTI_MINIFIER", "TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG"):
             environment.pop(name, None)
@@ -233,7 +237,7 @@ def run_as_guest(job: Job) -> Reply | list[str]:
             if pid == os.getpid() and not _sessions[pid, store].alive:
                 release(store)
         if (os.getpid(), job.store) not in _sessions:
-            register(job.store, Client(job.case.setup, guest_of=job.store))
+            register(job.store, Client(job.case.setup, job.forks, guest_of=job.store))
         client = _sessions[os.getpid(), job.store]
     if not sees(job.store):
         uploads = client.scratch / "uploads"

@@ -67,7 +67,7 @@ class Lab:
         self._save_intermediates = save_intermediates
         self._unsaved: dict[str, tuple[Case, str]] = {}  # how to compute a file that is not there
         self._threads = ThreadPoolExecutor(jobs)
-        self._client = _client.Client(source.case.setup, save_dir)
+        self._client = _client.Client(source.case.setup, self.forks, save_dir)
         self.store = self._client.scratch / "store"
         self.store.mkdir()
         _client.register(str(self.store), self._client)
