@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import npugraph_backend
-from npugraph_backend._drivers import driver_for
+from npugraph_backend._drivers import driver_for, in_use
 from npugraph_backend._drivers.cuda import CudaDriver
 from npugraph_backend._drivers.npu import NpuDriver
-from npugraph_backend._ledger import ledger
 
 from . import simulated
 
@@ -34,7 +33,7 @@ def npu(monkeypatch):
     device = simulated.Device()
     simulated.install_torch_npu(monkeypatch, device)
     driver_for(CPU)
-    monkeypatch.setitem(ledger.drivers, CPU, NpuDriver(CPU))
+    monkeypatch.setitem(in_use, CPU, NpuDriver(CPU))
     yield device
     npugraph_backend.reset()
 
@@ -47,8 +46,8 @@ def target(request, monkeypatch):
     if name.startswith("simulated"):
         device = request.getfixturevalue("npu")
         if name == "simulated-cuda":
-            ledger.drivers[CPU] = CudaDriver(CPU)
-            ledger.drivers[CPU].api = device
+            in_use[CPU] = CudaDriver(CPU)
+            in_use[CPU].api = device
     if name == "cuda":
         return Target(name, torch.device("cuda", 0))
     return Target(name, options={"cpu_native": False} if name == "python-loop" else {})

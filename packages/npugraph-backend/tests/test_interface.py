@@ -38,7 +38,7 @@ def test_help_and_import_do_not_load_torch():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strikt": True}, "did you mean 'strict'"),
+        ({"strikt": True}, "did you mean strict"),
         ({"strict": "no"}, "must be bool"),
         ({"max_recordings": True}, "must be int"),
         ({"max_recordings": -1}, "0 or more"),
@@ -97,7 +97,7 @@ def test_the_manual_runs_and_lists_everything():
     assert npugraph_backend.report().replays >= 3
     assert all(f"| `{field.name}` |" in manual for field in dataclasses.fields(Options))
     source = "".join(path.read_text() for path in (PACKAGE / "src").rglob("*.py"))
-    causes = set(re.findall(r'(?:Obstacle|Skip)\(\s*"(\w+)"', source))
+    causes = set(re.findall(r'(?:skip_for|Skip)\(\s*"(\w+)"', source))
     assert causes == set(
         re.findall(r"^\| `(\w+)` \|", (PACKAGE / "docs/skips.md").read_text(), re.M)
     )

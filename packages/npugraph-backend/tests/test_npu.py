@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import npugraph_backend
 from npugraph_backend import SkipWarning, capture, npugraphify, report
 from npugraph_backend._options import Options
-from npugraph_backend._partition import partition
+from npugraph_backend._replay.partition import partition
 
 from . import simulated
 
@@ -239,6 +239,6 @@ def test_graphs_on_mixed_devices_are_cut(other, options, causes):
                     other() if node.name == "y_1" else torch.empty(4, device="cuda:0")
                 )
     parts = partition(graph, Options(**options), {})
-    assert [obstacle.cause for obstacle in parts.obstacles.values()] == causes
+    assert [skip.cause for skip in parts.skips.values()] == causes
     recorded = [device is not None for _, device in parts.pieces]
     assert recorded == ([True, False, True] if causes else [True])

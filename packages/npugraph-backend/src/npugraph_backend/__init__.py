@@ -6,13 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._common._version import __version__
-from ._ledger import mark_step_begin, report, reset
 from ._report import CaptureError, GraphReport, Report, Skip, SkipError, SkipWarning
 
 if TYPE_CHECKING:
-    from ._capture import capture
+    from ._capture.captured import capture
     from ._install import install, uninstall
     from ._npugraphify import npugraphify
+    from ._replay.registry import mark_step_begin, report, reset
 
 __all__ = [
     "CaptureError",
@@ -33,9 +33,12 @@ __all__ = [
 
 # These import torch, which `--help` should not wait for.
 _LAZY = {
-    "capture": "_capture",
+    "capture": "_capture.captured",
     "install": "_install",
+    "mark_step_begin": "_replay.registry",
     "npugraphify": "_npugraphify",
+    "report": "_replay.registry",
+    "reset": "_replay.registry",
     "uninstall": "_install",
 }
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from . import _ledger
-from ._graph import Graph
+from ._analysis.piece import aliases_of
 from ._options import parse_options
-from ._piece import aliases_of
+from ._replay import registry
+from ._replay.graph import Graph
 from ._report import Kind
 from ._torch import autograd
 
@@ -18,7 +18,7 @@ from ._torch import autograd
 class Backend:
     compiler_name = __name__ = "npugraph"
     # `torch.compiler.reset` calls this.
-    reset = staticmethod(_ledger.reset)
+    reset = staticmethod(registry.reset)
 
     def __call__(
         self,
@@ -45,7 +45,7 @@ class Backend:
                 saved_parameters.update(
                     node.name for node in aten.graph.nodes if parameters & {*aliases_of(node)}
                 )
-            graph = Graph(aten, static, _ledger.Account(name, kind, settings))
+            graph = Graph(aten, static, registry.GraphStats(name, kind, settings))
             if kind == "inference" and autograd.needs_no_wrapper(module, aten, example_inputs):
                 direct.append(graph)
             return graph

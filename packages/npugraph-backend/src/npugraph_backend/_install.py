@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from ._analysis.piece import Boxed
 from ._npugraphify import npugraphify
 from ._options import parse_options
-from ._piece import Boxed
 from ._report import Kind
 from ._torch import inductor, npu
 

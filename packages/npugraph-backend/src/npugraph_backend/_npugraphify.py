@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from ._analysis.piece import Boxed
+from ._analysis.recordable import check_devices, device_of, located, skip_for, tensors_in
+from ._analysis.source import current_frame
 from ._drivers import driver_for, has_driver
 from ._drivers.base import Work
-from ._ledger import Account
-from ._obstacles import Obstacle, device_obstacle, tensors_in
 from ._options import parse_options
-from ._piece import Boxed
+from ._replay.registry import GraphStats
+from ._replay.runner import Runner
 from ._report import Kind, Skip
-from ._runner import Runner
-from ._source import current_place
 from ._torch.basics import plain_execution
 
 
@@ -57,15 +57,15 @@ def npugraphify(
     static, written = (
         frozenset(map(operator.index, given)) for given in (static_input_idxs, mutated_input_idxs)
     )
-    return _Function(Work(run, static, written), Account(name, kind, parse_options(options)))
+    return _Function(Work(run, static, written), GraphStats(name, kind, parse_options(options)))
 
 
 class _Function:
     """Has a runner for each device, since only the inputs tell which driver is needed."""
 
-    def __init__(self, work: Work, account: Account) -> None:
+    def __init__(self, work: Work, stats: GraphStats) -> None:
         self._boxed_call = True
-        self._work, self._account = work, account
+        self._work, self._stats = work, stats
         self._runners: dict[torch.device, Runner] = {}
         self._last: Runner | None = None
         self._lock = threading.Lock()
@@ -74,32 +74,32 @@ class _Function:
         if type(args) is not list:
             raise TypeError(f"a boxed function takes one list, not {type(args).__name__}")
         if self._last is not None and (outputs := self._last.replay_last(args)) is not None:
-            self._account.replays += 1
+            self._stats.replays += 1
             return outputs
         for index in self._work.static | self._work.written:
             if not 0 <= index < len(args):
                 raise IndexError(f"input {index} was named, but the call has {len(args)} inputs")
         device = self._device_of(args)
-        if isinstance(device, Obstacle):
-            self._account.skip(Skip(device.cause, device.reason, device.remedy, *current_place()))
-            self._account.unrecorded_calls += 1
+        if isinstance(device, Skip):
+            self._stats.skip(located(device, current_frame()))
+            self._stats.unrecorded_calls += 1
             with plain_execution():
                 return self._work.run(args)
         with self._lock:
             if device not in self._runners:
-                self._runners[device] = Runner(self._work, driver_for(device), self._account)
+                self._runners[device] = Runner(self._work, driver_for(device), self._stats)
         self._last = runner = self._runners[device]
         return runner.run(args)
 
-    def _device_of(self, args: list[Any]) -> torch.device | Obstacle:
+    def _device_of(self, args: list[Any]) -> torch.device | Skip:
         tensors = tensors_in(args)
-        device = next((t.device for t in tensors if not t.is_cpu), None)
-        if device is None:
-            return torch.device("cpu")
+        device = device_of(tensors)
+        if all(tensor.is_cpu for tensor in tensors):
+            return device
         if not has_driver(device):
-            return Obstacle("no_driver", f"there is no driver for {device.type} tensors")
-        name = self._account.name
+            return skip_for("no_driver", f"there is no driver for {device.type} tensors")
+        name = self._stats.name
         if any(tensor.is_cpu for tensor in tensors):
             # Not even `cpu_scalars` helps: compiled code expects its input where it was.
-            return Obstacle("cpu_node", f"{name} has an input on the CPU")
-        return device_obstacle(name, tensors, [], cpu_scalars=False) or device
+            return skip_for("cpu_node", f"{name} has an input on the CPU")
+        return check_devices(name, tensors, [], cpu_scalars=False) or device

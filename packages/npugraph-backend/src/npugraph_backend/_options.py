@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+
+from ._common.text import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,8 @@ def parse_options(given: Mapping[str, object] | None) -> Options:
     defaults = asdict(Options())
     for name, value in given.items():
         if name not in defaults:
-            close = difflib.get_close_matches(str(name), defaults, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(defaults)}"
-            raise ValueError(f"npugraph has no option {name!r}; {hint}")
+            hint = did_you_mean(str(name), defaults) or f"; it has {', '.join(defaults)}"
+            raise ValueError(f"npugraph has no option {name!r}{hint}")
         expected = type(defaults[name])
         if type(value) is not expected:
             raise TypeError(f"the option {name!r} must be {expected.__name__}, not {value!r}")

@@ -5,27 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from .._ledger import Account
-from .._obstacles import Obstacle
-from .._piece import Boxed, Piece
-from .._report import Kind
-from .._source import Place, current_place
+from .._analysis.lengths import Lengths
+from .._analysis.piece import Boxed, Piece
+from .._options import Options
+from .._report import Kind, Skip
 from .._torch.basics import Operator
-
-if TYPE_CHECKING:
-    from .lengths import Lengths
-
-
-@dataclass(frozen=True)
-class Failure:
-    obstacle: Obstacle
-    node: fx.Node | None = None
-    place: Place = (None, None)
 
 
 @dataclass(frozen=True)
@@ -39,14 +28,13 @@ class Work:
     addresses_storage: bool = False
     lengths: Lengths | None = None
 
-    def run_slowly(self, args: list[Any]) -> Sequence[Any]:
-        """Run it so that `failure` can tell where it is."""
+    def run_node_by_node(self, args: list[Any]) -> Sequence[Any]:
+        """Slower than `run`, but keeps `running` up to date."""
         return self.piece.step_through(args) if self.piece else self.run(args)
 
-    def failure(self, obstacle: Obstacle) -> Failure:
-        if self.piece:
-            return Failure(obstacle, node=self.piece.running)
-        return Failure(obstacle, place=current_place())
+    @property
+    def running(self) -> fx.Node | None:
+        return self.piece.running if self.piece else None
 
 
 class Recording:
@@ -61,17 +49,26 @@ class Recording:
         return set()
 
 
+class Attempt(NamedTuple):
+    """The outputs of the call that was to be recorded, and what came of that."""
+
+    outputs: Sequence[Any]
+    recording: Recording | None = None
+    skip: Skip | None = None  # Why there is no recording, or why it is a slow one.
+    node: fx.Node | None = None  # The node that could not be recorded.
+
+
 class Driver(ABC):
     name: str
     on_host = False
+    # How often `mark_step_begin` has been called. It is one count for all drivers, later ones too.
+    step = 0
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     @abstractmethod
-    def record(
-        self, work: Work, args: list[Any], account: Account
-    ) -> tuple[Sequence[Any], Recording | Failure]:
+    def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
         """Run `work` exactly once, for the outputs of this call, and record it."""
 
     @abstractmethod

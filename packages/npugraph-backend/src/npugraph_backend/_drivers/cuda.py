@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._piece import Boxed
+from .._analysis.piece import Boxed
 from .._torch import inductor
 from .stream import StreamDriver
 

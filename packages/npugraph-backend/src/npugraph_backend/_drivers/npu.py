@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .._obstacles import Obstacle
-from .._operators import base_name
+from .._analysis.operators import base_name
+from .._analysis.piece import Boxed
+from .._analysis.recordable import skip_for
 from .._options import Options
-from .._piece import Boxed
+from .._report import Skip
 from .._torch import npu
 from .._torch.basics import Operator
 from .base import Work
@@ -42,19 +43,19 @@ class NpuDriver(StreamDriver):
         # A graph keeps a stream of the device, and one more if it has collectives.
         return {"npu_stream_budget": 2 if work.piece and work.piece.communicates() else 1}
 
-    def refusal(self) -> Obstacle | None:
+    def refusal(self) -> Skip | None:
         if os.environ.get("TASK_QUEUE_ENABLE", "").strip() != "2":
             return None
-        return Obstacle(
+        return skip_for(
             "task_queue",
             "torch_npu cannot capture graphs under TASK_QUEUE_ENABLE=2",
             "Set TASK_QUEUE_ENABLE to 1 or 0 before the program starts",
         )
 
-    def explain(self, error: Exception) -> Obstacle:
+    def explain(self, error: Exception) -> Skip:
         if "aclop" not in str(error):
             return super().explain(error)
-        return Obstacle(
+        return skip_for(
             "aclop",
             "this is a legacy aclop operator, and only aclnn operators can be captured",
             "Set torch.npu.config.allow_internal_format = False and call "

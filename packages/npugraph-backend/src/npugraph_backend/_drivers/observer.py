@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from .._obstacles import Obstacle, device_obstacle, operator_obstacle, tensors_in
-from .._operators import addresses_storage, named_arguments, written_arguments
+from .._analysis.operators import addresses_storage, named_arguments, written_arguments
+from .._analysis.recordable import check_devices, check_operator, located, skip_for, tensors_in
+from .._analysis.source import current_frame
+from .._report import Skip
 from .._torch.basics import Operator, TorchDispatchMode, storage_id
-from .base import Failure, Work
+from .base import Work
 
 
 class Observer(TorchDispatchMode):
@@ -22,7 +25,8 @@ class Observer(TorchDispatchMode):
     def __init__(self, work: Work, on_host: bool) -> None:
         super().__init__()
         self.work, self._on_host = work, on_host
-        self.failure: Failure | None = None
+        self.skip: Skip | None = None
+        self.node: fx.Node | None = None
         self.addresses_storage = False
 
     @classmethod
@@ -32,22 +36,24 @@ class Observer(TorchDispatchMode):
     def run(self, args: list[Any]) -> Sequence[Any]:
         if self.work.piece:
             with self:
-                return self.work.run_slowly(args)
+                return self.work.run_node_by_node(args)
         with self, _Escapes(self):
             return self.work.run(args)
 
-    def refuse(self, obstacle: Obstacle) -> None:
-        self.failure = self.failure or self.work.failure(obstacle)
+    def refuse(self, skip: Skip) -> None:
+        if self.skip is None:
+            self.node = self.work.running
+            self.skip = skip if self.work.piece else located(skip, current_frame())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, Operator):
-            self.refuse(Obstacle("incompatible", f"{op.__name__} cannot be recorded"))
-        if self.failure is None:
+            self.refuse(skip_for("incompatible", f"{op.__name__} cannot be recorded"))
+        if self.skip is None:
             named = named_arguments(op, args, kwargs)
             self.addresses_storage |= addresses_storage(op)
-            if obstacle := operator_obstacle(op, named, self._on_host):
-                self.refuse(obstacle)
+            if skip := check_operator(op, named, self._on_host):
+                self.refuse(skip)
             else:
                 return self.call(op, args, kwargs, named)
         return op(*args, **kwargs)
@@ -68,10 +74,8 @@ class DeviceObserver(Observer):
         inputs, results = tensors_in(named), tensors_in(result)
         # Compiled attention returns its seed on the host, beside results on the device.
         results = [tensor for tensor in results if not tensor.is_cpu] or results
-        if self._accelerated and (obstacle := device_obstacle(op, inputs, results, False)):
-            self.refuse(
-                obstacle._replace(special_remedy="Keep the function's tensors on one device")
-            )
+        if self._accelerated and (skip := check_devices(op, inputs, results, False)):
+            self.refuse(replace(skip, remedy="Keep the function's tensors on one device"))
         return result
 
 
@@ -85,5 +89,5 @@ class _Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
             reason = f"{func.__name__} reads a tensor's values on the host"
-            self._observer.refuse(Obstacle("host_sync", reason))
+            self._observer.refuse(skip_for("host_sync", reason))
         return func(*args, **(kwargs or {}))

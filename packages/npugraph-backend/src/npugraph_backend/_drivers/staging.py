@@ -1,4 +1,4 @@
-"""A device graph has fixed addresses. Inputs are brought to them, and outputs taken away."""
+"""A device graph has fixed addresses. Inputs are copied to them, and outputs from them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._layouts import byte_offset, bytes_of, layout_of, may_overlap_itself, span, view_of
+from .._analysis.layouts import byte_offset, bytes_of, layout_of, may_overlap_itself, span, view_of
 from .._torch.basics import copy_all, storage_id
 from .base import Work
 
@@ -105,7 +105,7 @@ class Inputs:
         """The arguments to capture with."""
         return [self._buffers.get(i, arg) for i, arg in enumerate(args)]
 
-    def bring(self, args: list[Any]) -> None:
+    def copy_in(self, args: list[Any]) -> None:
         _copy([to for _, _, to in self._copies], [part(args[i]) for i, part, _ in self._copies])
 
     def write_back(self, args: list[Any]) -> None:
@@ -120,10 +120,10 @@ class Inputs:
 class Outputs:
     """Gives each call outputs of its own, which share memory as the function's would."""
 
-    def __init__(self, outputs: Sequence[Any], staged: list[Any], lend: bool) -> None:
+    def __init__(self, outputs: Sequence[Any], staged: list[Any], static_outputs: bool) -> None:
         inputs = {storage_id(arg): i for i, arg in enumerate(staged) if isinstance(arg, Tensor)}
         positions = {id(arg): i for i, arg in enumerate(staged)}
-        self._lend = lend
+        self._static_outputs = static_outputs
         self._constants = [None if isinstance(value, Tensor) else value for value in outputs]
         self._passed_on: list[tuple[int, int]] = []
         self._input_views: list[tuple[int, int, tuple[Any, ...]]] = []
@@ -152,18 +152,18 @@ class Outputs:
             else:
                 self._shared.append((bytes_of(tensor), group))
 
-    def take(self, args: list[Any]) -> list[Any]:
+    def copy_out(self, args: list[Any]) -> list[Any]:
         results: list[Any] = list(self._constants)
         for at, tensor in self._alone:
             results[at] = (
                 tensor.detach()
-                if self._lend
+                if self._static_outputs
                 else tensor.new_empty_strided(tensor.shape, tensor.stride())
             )
-        if not self._lend:
+        if not self._static_outputs:
             _copy([results[at] for at, _ in self._alone], [tensor for _, tensor in self._alone])
         for memory, group in self._shared:
-            base = memory if self._lend else memory.clone()
+            base = memory if self._static_outputs else memory.clone()
             for at, tensor in group:
                 results[at] = _like(base, byte_offset(tensor), tensor).detach()
         for at, i in self._passed_on:

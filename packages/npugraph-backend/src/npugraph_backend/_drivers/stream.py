@@ -6,7 +6,6 @@ safe because each call takes its outputs away before the next begins, which one 
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import threading
 import warnings
@@ -14,21 +13,22 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._layouts import is_recordable
-from .._ledger import Account, ledger
-from .._obstacles import Obstacle, first_line
+from .._analysis.layouts import is_recordable
+from .._analysis.piece import Boxed
+from .._analysis.recordable import located, skip_for
+from .._analysis.source import frame_of_error
+from .._common.text import error_line
 from .._options import Options
-from .._piece import Boxed
-from .._report import Kind
-from .._source import place_of_error
+from .._report import Kind, Skip
 from .._torch import inductor
-from .._torch.basics import lasting_tensors, storage_id
-from .base import Driver, Failure, Recording, Work
+from .._torch.basics import normal_tensors, storage_id
+from .base import Attempt, Driver, Recording, Work
 from .observer import DeviceObserver
 from .staging import Inputs, Outputs
 
@@ -65,12 +65,12 @@ class StreamDriver(Driver):
     def launch(self, graph: Any, work: Work, args: list[Any]) -> None:
         graph.replay()
 
-    def refusal(self) -> Obstacle | None:
+    def refusal(self) -> Skip | None:
         """Why this process can capture nothing, if that is so."""
         return None
 
-    def explain(self, error: Exception) -> Obstacle:
-        return Obstacle("failed", f"the capture failed with {first_line(error)}")
+    def explain(self, error: Exception) -> Skip:
+        return skip_for("failed", f"the capture failed with {error_line(error).rstrip('.')}")
 
     def is_capturing(self) -> bool:
         return bool(self.api.is_current_stream_capturing())
@@ -78,26 +78,32 @@ class StreamDriver(Driver):
     def reset(self) -> None:
         self._pool = None
 
-    def take_turn(self) -> None:
+    def order_streams(self) -> None:
         """The lock orders the calls on the host. This orders them on the device."""
         stream = self.api.current_stream(self.device)
         if self._last_stream is not None and stream != self._last_stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
 
-    def record(
-        self, work: Work, args: list[Any], account: Account
-    ) -> tuple[Sequence[Any], Recording | Failure]:
-        if obstacle := self.refusal():
-            return work.run(args), Failure(obstacle)
+    def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
+        if skip := self.refusal():
+            return Attempt(work.run(args), None, skip)
+        # Autograd keeps a training graph's outputs for longer than any step.
+        static_outputs = not options.copy_outputs and kind == "inference"
         with self.lock, self.api.device(self.device):
-            self.take_turn()
-            outputs, checked = self._warm_up(work, args, account.options)
-            # Autograd keeps a training graph's outputs for longer than any step.
-            lend = not account.options.copy_outputs and account.kind == "inference"
-            recording = checked if isinstance(checked, Failure) else self._try(checked, args, lend)
+            self.order_streams()
+            outputs, work, skip = self._warm_up(work, args, options)
+            try:
+                with normal_tensors():
+                    attempt = Attempt(
+                        outputs, None if skip else self._capture(work, args, static_outputs), skip
+                    )
+            except Exception as error:
+                self._recover()
+                skip = located(self.explain(error), frame_of_error(error.__traceback__))
+                attempt = Attempt(outputs, None, skip, work.running)
         args.clear()
-        return outputs, recording
+        return attempt
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:
@@ -113,49 +119,46 @@ class StreamDriver(Driver):
 
     def _warm_up(
         self, work: Work, args: list[Any], options: Options
-    ) -> tuple[Sequence[Any], Work | Failure]:
+    ) -> tuple[Sequence[Any], Work, Skip | None]:
+        """Run the call. For an opaque function this also shows what it writes to and calls."""
         with self._on_side_stream(), self.warming_up(options):
             if work.piece:
-                return work.run(list(args)), work
+                return work.run(list(args)), work, None
             observer = DeviceObserver(work, accelerated=self.device.type != "cpu")
             outputs = observer.run(list(args))
         if not all(map(is_recordable, outputs)):
-            observer.refuse(Obstacle("incompatible", "an output is neither tensor nor number"))
+            observer.refuse(skip_for("incompatible", "an output is neither tensor nor number"))
         written = work.written.union(
             i
             for i, arg in enumerate(args)
             if isinstance(arg, Tensor) and storage_id(arg) in observer.written_storages
         )
-        return outputs, observer.failure or dataclasses.replace(
-            work, written=written, addresses_storage=observer.addresses_storage
-        )
+        work = replace(work, written=written, addresses_storage=observer.addresses_storage)
+        return outputs, work, observer.skip
 
-    def _try(self, work: Work, args: list[Any], lend: bool) -> Recording | Failure:
-        try:
-            with lasting_tensors():
-                return self._capture(work, args, lend)
-        except Exception as error:
-            self._recover()
-            failure = work.failure(self.explain(error))
-            return dataclasses.replace(failure, place=place_of_error(error.__traceback__))
-
-    def _capture(self, work: Work, args: list[Any], lend: bool) -> Recording:
+    def _capture(self, work: Work, args: list[Any], static_outputs: bool) -> Recording:
         if work.piece:
             work.piece.running = None
         inputs = Inputs(work, args, self.device)
-        inputs.bring(args)
+        inputs.copy_in(args)
         staged = inputs.staged(args)
-        # Lent outputs need a pool of their own, where no other graph writes.
-        pool = None if lend or self._pool is None else self._pool()
+        # Static outputs need a pool of their own, where no other graph writes.
+        pool = None if static_outputs or self._pool is None else self._pool()
         if pool is None:
             pool = _Pool(self.api.graph_pool_handle())
-            self._pool = self._pool if lend else weakref.ref(pool)
+            self._pool = self._pool if static_outputs else weakref.ref(pool)
         graph, reserved = self.new_graph(), self.api.memory_reserved(self.device)
         with self.capturing(graph, work), self._captured_by(graph, pool.handle):
-            outputs = work.run_slowly(list(staged))
+            outputs = work.run_node_by_node(list(staged))
         pool.nbytes += max(0, self.api.memory_reserved(self.device) - reserved)
         return _GraphRecording(
-            self, work, graph, pool, inputs, Outputs(outputs, staged, lend), lend
+            self,
+            work,
+            graph,
+            pool,
+            inputs,
+            Outputs(outputs, staged, static_outputs),
+            static_outputs,
         )
 
     @contextmanager
@@ -217,14 +220,14 @@ class _GraphRecording(Recording):
         pool: _Pool,
         inputs: Inputs,
         outputs: Outputs,
-        lends: bool,
+        static_outputs: bool,
     ) -> None:
         self._driver, self._work, self._graph, self._pool = driver, work, graph, pool
-        self._inputs, self._outputs, self._lends = inputs, outputs, lends
-        self._lent_in_step = 0
+        self._inputs, self._outputs, self._static_outputs = inputs, outputs, static_outputs
+        self._used_in_step = 0
         self.engine = driver.name
-        self.own_bytes = inputs.nbytes + (pool.nbytes if lends else 0)
-        self.shared_bytes = 0 if lends else pool.nbytes
+        self.own_bytes = inputs.nbytes + (pool.nbytes if static_outputs else 0)
+        self.shared_bytes = 0 if static_outputs else pool.nbytes
 
     def lost_inputs(self) -> set[int]:
         return self._inputs.lost()
@@ -234,14 +237,14 @@ class _GraphRecording(Recording):
         if not self._inputs.fit(args) or driver.is_capturing():
             return None
         with driver.lock, torch.no_grad():
-            if self._lends and ledger.step:
-                if self._lent_in_step == ledger.step:
+            if self._static_outputs and driver.step:
+                if self._used_in_step == driver.step:
                     return None  # Its outputs are in use, so this call needs another recording.
-                self._lent_in_step = ledger.step
-            driver.take_turn()
-            self._inputs.bring(args)
+                self._used_in_step = driver.step
+            driver.order_streams()
+            self._inputs.copy_in(args)
             driver.launch(self._graph, self._work, args)
             self._inputs.write_back(args)
-            results = self._outputs.take(args)
+            results = self._outputs.copy_out(args)
         args.clear()
         return results

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._capture import capture
-from .._ledger import mark_step_begin, report
+from .._capture.captured import capture
 from .._npugraphify import npugraphify
+from .._replay.registry import mark_step_begin, report
 
 CALLS = 4
 
 
-class Bench:
+class Context:
     """What a case works with. It keeps what it compiles alive, for the report."""
 
     def __init__(self, device: torch.device, options: dict[str, object]) -> None:
@@ -48,7 +48,7 @@ class Bench:
         self.expected_skips.update(causes)
         self.allowed_skips.update(causes, maybe)
 
-    def twins(self, module: nn.Module) -> tuple[Any, Any]:
+    def with_copy(self, module: nn.Module) -> tuple[Any, Any]:
         return module.to(self.device), copy.deepcopy(module)
 
     def agree(self, recorded: Any, eager: Any, make: Callable[[], tuple[Any, ...]]) -> None:
@@ -70,10 +70,10 @@ def require(condition: object, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
-CASES: dict[str, Callable[[Bench], None]] = {}
+CASES: dict[str, Callable[[Context], None]] = {}
 
 
-def case(function: Callable[[Bench], None]) -> Callable[[Bench], None]:
+def case(function: Callable[[Context], None]) -> Callable[[Context], None]:
     CASES[function.__name__] = function
     return function
 
@@ -87,7 +87,7 @@ def _gradients(module: nn.Module) -> list[Tensor | None]:
 
 
 @case
-def outputs_survive_chained_calls(b: Bench) -> None:
+def outputs_survive_chained_calls(b: Context) -> None:
     def block(x: Tensor) -> Tensor:
         return x.flip(0) + x.sin()
 
@@ -100,7 +100,7 @@ def outputs_survive_chained_calls(b: Bench) -> None:
 
 
 @case
-def input_layouts(b: Bench) -> None:
+def input_layouts(b: Context) -> None:
     def f(args: list[Tensor]) -> list[Tensor]:
         return [args[0] * 2 + args[0].sum(0)]
 
@@ -118,7 +118,7 @@ def input_layouts(b: Bench) -> None:
 
 
 @case
-def written_inputs(b: Bench) -> None:
+def written_inputs(b: Context) -> None:
     def f(x: Tensor) -> Tensor:
         return x.mul_(2).sin()
 
@@ -127,7 +127,7 @@ def written_inputs(b: Bench) -> None:
 
 
 @case
-def overlapping_inputs(b: Bench) -> None:
+def overlapping_inputs(b: Context) -> None:
     def f(x: Tensor, y: Tensor) -> Tensor:
         x.add_(1)
         return y * 2
@@ -143,7 +143,7 @@ def overlapping_inputs(b: Bench) -> None:
 
 
 @case
-def outputs_that_share_memory(b: Bench) -> None:
+def outputs_that_share_memory(b: Context) -> None:
     def f(x: Tensor) -> tuple[Tensor, ...]:
         y = x * 2
         return y, y[1], y, x[1:].t(), x, y.sum().expand(2), x.view(torch.int32)
@@ -155,7 +155,7 @@ def outputs_that_share_memory(b: Bench) -> None:
 
 
 @case
-def parameters_updated_moved_and_replaced(b: Bench) -> None:
+def parameters_updated_moved_and_replaced(b: Context) -> None:
     layer, x = nn.Linear(4, 4).to(b.device), b.rand(2, 4)
     with torch.no_grad():
         functions = [b.compile(layer), b.capture(layer, x)]
@@ -172,8 +172,8 @@ def parameters_updated_moved_and_replaced(b: Bench) -> None:
 
 
 @case
-def buffers_change_once_a_call(b: Bench) -> None:
-    ours, eager = b.twins(nn.BatchNorm1d(3))
+def buffers_change_once_a_call(b: Context) -> None:
+    ours, eager = b.with_copy(nn.BatchNorm1d(3))
     with torch.no_grad():
         for function in (b.compile(ours), b.capture(ours, b.rand(8, 3))):
             b.agree(function, eager, lambda: (b.rand(8, 3),))
@@ -181,7 +181,7 @@ def buffers_change_once_a_call(b: Bench) -> None:
 
 
 @case
-def random_numbers(b: Bench) -> None:
+def random_numbers(b: Context) -> None:
     def f(x: Tensor) -> Tensor:
         return nn.functional.dropout(x, 0.5) + torch.rand_like(x)
 
@@ -199,8 +199,8 @@ def random_numbers(b: Bench) -> None:
 
 
 @case
-def training_with_accumulation(b: Bench) -> None:
-    ours, eager = b.twins(_network())
+def training_with_accumulation(b: Context) -> None:
+    ours, eager = b.with_copy(_network())
     batches = [b.rand(4, 8) for _ in range(6)]
     for function, module in ((b.compile(ours), ours), (eager, eager)):
         optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
@@ -215,8 +215,8 @@ def training_with_accumulation(b: Bench) -> None:
 
 
 @case
-def forwards_before_one_backward(b: Bench) -> None:
-    ours, eager = b.twins(_network())
+def forwards_before_one_backward(b: Context) -> None:
+    ours, eager = b.with_copy(_network())
     batches = [b.rand(4, 8) for _ in range(CALLS)]
     for function in (b.compile(ours), eager):
         loss = torch.stack([function(function(batch)).sin().sum() for batch in batches[:2]]).sum()
@@ -226,7 +226,7 @@ def forwards_before_one_backward(b: Bench) -> None:
 
 
 @case
-def one_recording_a_shape(b: Bench) -> None:
+def one_recording_a_shape(b: Context) -> None:
     def f(x: Tensor, n: int) -> tuple[Tensor, int]:
         return x[:n].cos() / x.shape[0], x.shape[0] + n
 
@@ -237,7 +237,7 @@ def one_recording_a_shape(b: Bench) -> None:
 
 
 @case
-def the_cap_holds(b: Bench) -> None:
+def the_cap_holds(b: Context) -> None:
     functions = [
         b.keep(npugraphify(lambda a: [a[0] + 1], options=b.options | {"max_recordings": 3}))
         for _ in range(2)
@@ -251,7 +251,7 @@ def the_cap_holds(b: Bench) -> None:
 
 
 @case
-def recording_around_a_host_sync(b: Bench) -> None:
+def recording_around_a_host_sync(b: Context) -> None:
     def f(x: Tensor) -> Tensor:
         y = x.sin()
         return (y.cos() + y.argmax().item()).exp()
@@ -262,7 +262,7 @@ def recording_around_a_host_sync(b: Bench) -> None:
 
 
 @case
-def recording_around_a_data_dependent_shape(b: Bench) -> None:
+def recording_around_a_data_dependent_shape(b: Context) -> None:
     def f(x: Tensor) -> Tensor:
         y = x.sin()
         return y.cos() * (y[y > 0] * 2).sum()
@@ -273,7 +273,7 @@ def recording_around_a_data_dependent_shape(b: Bench) -> None:
 
 
 @case
-def cpu_tensors_in_a_device_graph(b: Bench) -> None:
+def cpu_tensors_in_a_device_graph(b: Context) -> None:
     def f(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return (x * scale + shift.sin().to(x.device)).cos()
 
@@ -283,7 +283,7 @@ def cpu_tensors_in_a_device_graph(b: Bench) -> None:
 
 
 @case
-def threads(b: Bench) -> None:
+def threads(b: Context) -> None:
     model = _network().to(b.device).requires_grad_(False)
     batches = [b.rand(4, 8) for _ in range(64)]
     captured = b.capture(model, batches[0])
@@ -293,7 +293,7 @@ def threads(b: Bench) -> None:
 
 
 @case
-def inference_mode_and_back(b: Bench) -> None:
+def inference_mode_and_back(b: Context) -> None:
     captured, x = b.capture(lambda x: x.cos() * 2, b.rand(4)), b.rand(4)
     for inside in (True, False, True, False):
         with torch.inference_mode(inside):
@@ -303,7 +303,7 @@ def inference_mode_and_back(b: Bench) -> None:
 
 
 @case
-def zero_copy_outputs_last_a_step(b: Bench) -> None:
+def zero_copy_outputs_last_a_step(b: Context) -> None:
     compiled = b.compile(lambda x: x.flip(0) * 2, copy_outputs=False)
     for _ in range(CALLS):
         mark_step_begin()
@@ -312,8 +312,8 @@ def zero_copy_outputs_last_a_step(b: Bench) -> None:
 
 
 @case
-def attention(b: Bench) -> None:
-    ours, eager = b.twins(nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True))
+def attention(b: Context) -> None:
+    ours, eager = b.with_copy(nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True))
     compiled, weights = b.compile(ours), b.rand(2, 5, 16)
     for _ in range(CALLS):
         x = b.rand(2, 5, 16)

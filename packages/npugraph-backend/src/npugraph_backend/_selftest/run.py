@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._capture import capture
-from .._common.text import search_words
+from .._capture.captured import capture
+from .._common.text import error_line, search_words
 from .._drivers import DRIVERS
-from .._ledger import report, reset
-from .._obstacles import first_line
+from .._replay.registry import report, reset
 from .._report import SkipWarning
 from .._torch import npu
-from .cases import CASES, Bench
+from .cases import CASES, Context
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def usable_device(name: str) -> torch.device:
             npu.api()
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use {name}: {first_line(error)}") from error
+        raise ValueError(f"cannot use {name}: {error_line(error)}") from error
 
 
 def select(words: str | None) -> list[str]:
@@ -69,14 +68,14 @@ def check(name: str, device: torch.device, options: Mapping[str, object] | None 
     torch.compiler.reset()
     reset()
     torch.manual_seed(0)
-    bench = Bench(device, dict(options or {}))
+    context = Context(device, dict(options or {}))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SkipWarning)
-        CASES[name](bench)
+        CASES[name](context)
     found = report()
     # The Python loop is a working driver, and the benchmark's line names it.
     causes = {skip.cause for skip in found.skips} - {"python_loop"}
-    if not found.replays or not bench.expected_skips <= causes <= bench.allowed_skips:
+    if not found.replays or not context.expected_skips <= causes <= context.allowed_skips:
         raise AssertionError(f"it was not recorded as expected:\n{found}")
 
 

@@ -118,7 +118,7 @@ def plain_execution() -> Iterator[None]:
 
 
 @contextmanager
-def lasting_tensors() -> Iterator[None]:
+def normal_tensors() -> Iterator[None]:
     """Tensors made here can be written to both inside and outside `inference_mode`."""
     with torch.inference_mode(False), plain_execution():
         yield

@@ -12,6 +12,7 @@ from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from .._common.frames import Frame
 from .basics import Operator
 
 DEPENDS_ON_DATA = (
@@ -31,9 +32,10 @@ def to_fake(tensor: Tensor) -> Tensor:
         return mode.from_tensor(tensor, static_shapes=True)  # type: ignore[no-any-return]
 
 
-def note_place(file: str | None, line: int | None) -> None:
+def note_frame(frame: Frame | None) -> None:
     """The nodes made from now on come from this line."""
-    traceback.set_stack_trace([f'File "{file}", line {line}, in forward\n' if file else ""])
+    text = f'File "{frame.file}", line {frame.line}, in forward\n' if frame else ""
+    traceback.set_stack_trace([text])
 
 
 def trace_on_fakes(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:

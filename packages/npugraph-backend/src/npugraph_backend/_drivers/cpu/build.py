@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from ..._common.files import replacing, write_atomic
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).parent / "csrc"
 _TORCH = Path(torch.__file__).parent
 _loaded: Any = None
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from ..._ledger import Account
-from ..._report import Skip
-from ..._torch.basics import lasting_tensors
-from ..base import Driver, Failure, Recording, Work
+from ..._options import Options
+from ..._report import Kind, Skip
+from ..._torch.basics import normal_tensors
+from ..base import Attempt, Driver, Recording, Work
 from . import build
 from .boxing import UnboxableError, boxed
 from .plan import Plan, make_plan
@@ -38,31 +37,30 @@ class CpuDriver(Driver):
     name = "cpu"
     on_host = True
 
-    def record(
-        self, work: Work, args: list[Any], account: Account
-    ) -> tuple[Sequence[Any], Recording | Failure]:
+    def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
         recorder = Recorder(work)
         outputs = recorder.record(args)
-        if recorder.failure:
-            return outputs, recorder.failure
-        with lasting_tensors():
+        if recorder.skip:
+            return Attempt(outputs, None, recorder.skip, recorder.node)
+        with normal_tensors():
             fold_constants(recorder.tape)
             drop_unused(recorder.tape)
-            return outputs, self._load(recorder.tape, account)
+            return Attempt(outputs, *self._load(recorder.tape, options))
 
-    def _load(self, tape: Tape, account: Account) -> Recording:
-        if account.options.cpu_native:
+    def _load(self, tape: Tape, options: Options) -> tuple[Recording, Skip | None]:
+        skip = None
+        if options.cpu_native:
             loop = build.load()
             if isinstance(loop, build.BuildError):
                 reason = f"the C++ loop could not be built ({loop})"
                 remedy = "Install a C++20 compiler and Python's headers, or set cpu_native=False"
             else:
                 try:
-                    return _InCpp(make_plan(tape, not account.options.cpu_exact), loop)
+                    return _InCpp(make_plan(tape, not options.cpu_exact), loop), None
                 except UnboxableError as error:
-                    reason, remedy = f"the C++ loop is of no use: {error}", "Set cpu_native=False"
-            account.skip(Skip("python_loop", f"{reason}, so the Python loop replays", remedy))
-        return _InPython(make_plan(tape, own_kernels=False))
+                    reason, remedy = f"the C++ loop cannot run it: {error}", "Set cpu_native=False"
+            skip = Skip("python_loop", f"{reason}, so the Python loop replays", remedy)
+        return _InPython(make_plan(tape, own_kernels=False)), skip
 
     def reset(self) -> None:
         if loop := build.loaded():

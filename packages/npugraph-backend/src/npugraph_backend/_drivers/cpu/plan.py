@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..._layouts import bytes_of
-from ..._operators import is_random
+from ..._analysis.layouts import bytes_of
+from ..._analysis.operators import is_random
 from ..._torch.basics import out_form
 from .kernels import kernels_for
 from .tape import Call, Input, Kernel, Output, Tape, View, buffers_in

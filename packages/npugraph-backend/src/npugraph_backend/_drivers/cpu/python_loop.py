@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._layouts import layout_of
-from ..._operators import base_name
-from ..._torch.basics import lasting_tensors, leaves, plain_execution
+from ..._analysis.layouts import layout_of
+from ..._analysis.operators import base_name
+from ..._torch.basics import leaves, normal_tensors, plain_execution
 from .plan import Plan, Step
 from .tape import Call, View, buffers_in, map_views
 
@@ -71,7 +71,7 @@ class PythonLoop:
     def _bind(self) -> list[Callable[[Slots], None]]:
         """The steps on a new arena. Each call that is in progress at once has its own."""
         plan, arena = self._plan, len(self._plan.inputs)
-        with lasting_tensors():
+        with normal_tensors():
             fixed = {arena: _memory(plan.arena_bytes), arena + 1: plan.constants}
             return [self._bind_step(step, fixed) for step in plan.steps]
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._layouts import byte_offset, is_recordable
-from ..._obstacles import Obstacle, tensors_in
-from ..._operators import base_name, written_arguments
+from ..._analysis.layouts import byte_offset, is_recordable
+from ..._analysis.operators import base_name, written_arguments
+from ..._analysis.recordable import skip_for, tensors_in
 from ..._torch.basics import Operator, has_kernel, is_plain, leaves, map_tensors, storage_id
 from ..base import Work
 from ..observer import Observer
 from .tape import Buffer, Call, Input, Output, Tape, View
 
 aten = torch.ops.aten
-_OUTSIDE = Obstacle(
+_OUTSIDE = skip_for(
     "incompatible",
     "the function computes outside torch's operators, which a CPU tape cannot repeat",
     "Call it directly",
@@ -43,7 +43,7 @@ class Recorder(Observer):
         in_buffer: dict[int, int] = {}
         for at, output in enumerate(outputs):
             if not is_recordable(output):
-                self.refuse(Obstacle("incompatible", "an output is neither tensor nor number"))
+                self.refuse(skip_for("incompatible", "an output is neither tensor nor number"))
             elif not isinstance(output, Tensor):
                 tape.outputs.append(Output(value=output))
             elif output in positions:
@@ -120,13 +120,13 @@ class Recorder(Observer):
         if any(self._views[t].shape != t.shape for t in written) or (
             reshaped and self.tape.buffers[self._views[args[0]].buffer].kind != "made"
         ):
-            self.refuse(Obstacle("incompatible", f"{op} changes the layout of its argument"))
+            self.refuse(skip_for("incompatible", f"{op} changes the layout of its argument"))
         bases = {storage_id(tensor): tensor for tensor in reversed(inputs)}
         for leaf in leaves(result):
             call.results.append(None)
             if not isinstance(leaf, Tensor):
                 if leaf is not None and inputs and op.namespace != "aten":
-                    self.refuse(Obstacle("host_sync", f"{op} returns a value on the host"))
+                    self.refuse(skip_for("host_sync", f"{op} returns a value on the host"))
                 continue
             base = leaf if id(leaf) in starts else bases.get(storage_id(leaf))
             if base is None:
@@ -144,7 +144,7 @@ class Recorder(Observer):
         plain = all(is_plain(tensor) and tensor.is_cpu for tensor in tensors)
         if not plain:
             self.refuse(
-                Obstacle("incompatible", f"{op} uses a tensor that is not plain, on the CPU")
+                skip_for("incompatible", f"{op} uses a tensor that is not plain, on the CPU")
             )
         return plain
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._operators import is_random
+from ..._analysis.operators import is_random
 from ..._torch.basics import leaves
 from .tape import Buffer, Call, Tape, buffers_in, map_views
 

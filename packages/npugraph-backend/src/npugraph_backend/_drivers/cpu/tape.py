@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..._layouts import view_of
-from ..._operators import written_arguments
+from ..._analysis.layouts import view_of
+from ..._analysis.operators import written_arguments
 from ..._torch.basics import Operator, leaves, schema_of
 
 

@@ -1,4 +1,4 @@
-"""All that is process-wide: the graphs, the count of live recordings, and the step."""
+"""The graphs of the process, what each has done, and the caps that they share."""
 
 from __future__ import annotations
 
@@ -6,21 +6,25 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ._options import Options
-from ._report import GraphReport, Kind, Report, Skip, SkipError, SkipWarning
-
-if TYPE_CHECKING:
-    from ._drivers.base import Driver
-    from ._runner import Runner
+from .. import _drivers
+from .._drivers.base import Recording
+from .._options import Options
+from .._report import GraphReport, Kind, Report, Skip, SkipError, SkipWarning
 
 
-class Ledger:
+class HoldsRecordings(Protocol):
+    engine: str
+
+    def recordings(self) -> list[Recording]: ...
+
+    def reset(self) -> None: ...
+
+
+class Registry:
     def __init__(self) -> None:
-        self.step = 0
-        self.drivers: dict[object, Driver] = {}
-        self.accounts: weakref.WeakKeyDictionary[Account, None] = weakref.WeakKeyDictionary()
+        self.graphs: weakref.WeakKeyDictionary[GraphStats, None] = weakref.WeakKeyDictionary()
         self._used: Counter[str] = Counter()
         # Reentrant, since the collector may free a recording at any point.
         self._lock = threading.RLock()
@@ -38,36 +42,37 @@ class Ledger:
         with self._lock:
             self._used.subtract(needs)
 
-    def open_accounts(self) -> list[Account]:
-        return [account for ref in self.accounts.keyrefs() if (account := ref()) is not None]
+    def live_graphs(self) -> list[GraphStats]:
+        return [stats for ref in self.graphs.keyrefs() if (stats := ref()) is not None]
 
-    def largest(self) -> Account | None:
+    def largest(self) -> GraphStats | None:
         """The graph that holds the most recordings."""
-        return max(self.open_accounts(), key=lambda one: one.report().recordings, default=None)
+        return max(self.live_graphs(), key=lambda one: one.report().recordings, default=None)
 
 
-ledger = Ledger()
+registry = Registry()
 
 
-class Account:
+class GraphStats:
     """What one graph has done."""
 
     def __init__(self, name: str, kind: Kind, options: Options) -> None:
         self.name, self.kind, self.options = name, kind, options
         self.operators = self.recorded_operators = self.replays = self.unrecorded_calls = 0
-        self.runners: weakref.WeakSet[Runner] = weakref.WeakSet()
-        self.lasting_skips: list[Skip] = []
+        self.runners: weakref.WeakSet[HoldsRecordings] = weakref.WeakSet()
+        self.permanent_skips: list[Skip] = []
         self._skips: dict[Skip, None] = {}
 
-    def open(self) -> None:
-        ledger.accounts[self] = None
+    def register(self) -> None:
+        """List the graph in the report."""
+        registry.graphs[self] = None
 
-    def skip(self, skip: Skip, *, lasting: bool = False) -> None:
-        """Tell the user, once. A lasting skip is a fact of the graph, and outlives a reset."""
-        self.open()
-        new = skip not in self._skips and skip not in self.lasting_skips
-        if new and lasting:
-            self.lasting_skips.append(skip)
+    def skip(self, skip: Skip, *, permanent: bool = False) -> None:
+        """Tell the user, once. A permanent skip is a fact of the graph, and outlives a reset."""
+        self.register()
+        new = skip not in self._skips and skip not in self.permanent_skips
+        if new and permanent:
+            self.permanent_skips.append(skip)
         elif new:
             self._skips[skip] = None
         if self.options.strict:
@@ -99,30 +104,26 @@ class Account:
             unrecorded_calls=self.unrecorded_calls,
             memory_bytes=sum(recording.own_bytes for recording in recordings)
             + max((recording.shared_bytes for recording in recordings), default=0),
-            skips=(*self.lasting_skips, *self._skips),
+            skips=(*self.permanent_skips, *self._skips),
         )
 
 
 def report() -> Report:
     """For each graph, its recordings, replays, memory held and skips. It prints well."""
-    return Report(tuple(account.report() for account in ledger.open_accounts()))
+    return Report(tuple(stats.report() for stats in registry.live_graphs()))
 
 
 def reset() -> None:
     """Free every recording and zero the counts. Functions record again when next called."""
-    for account in ledger.open_accounts():
-        account.reset()
-    ledger.accounts.clear()
-    ledger.step = 0
-    for driver in list(ledger.drivers.values()):
-        driver.reset()
+    for stats in registry.live_graphs():
+        stats.reset()
+    registry.graphs.clear()
+    _drivers.reset()
 
 
 def mark_step_begin() -> None:
     """Say that the outputs of earlier calls are no longer needed.
 
-    It matters only under `copy_outputs=False` or `trees=True`: other outputs are yours for good.
+    It matters only under `copy_outputs=False` or `trees=True`: other outputs stay valid.
     """
-    ledger.step += 1
-    for driver in list(ledger.drivers.values()):
-        driver.mark_step()
+    _drivers.mark_step()

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from ._operators import addresses_storage, named_arguments, returns_alias, written_arguments
-from ._torch.basics import Operator
+from .._torch.basics import Operator
+from .operators import addresses_storage, named_arguments, returns_alias, written_arguments
 
 # Takes its arguments in one list and empties it, so that each can be freed after its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -63,7 +63,7 @@ class Piece:
         return any("c10d" in op.namespace for _, op in self._calls)
 
     def step_through(self, args: list[Any]) -> list[Any]:
-        """Run node by node, with `running` set, so that a failure can be laid at one's door."""
+        """Run node by node, with `running` set, so that a failure names its node."""
         values = dict(zip(self.inputs, args, strict=True))
         args.clear()
         last_use = {used: node for node in self.nodes for used in node.all_input_nodes}

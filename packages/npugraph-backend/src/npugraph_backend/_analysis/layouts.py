@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._torch.basics import is_plain
+from .._torch.basics import is_plain
 
 _CONSTANTS = (int, str, type(None), torch.dtype, torch.device)
 

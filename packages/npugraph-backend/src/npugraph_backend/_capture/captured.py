@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _watch
-from ._drivers.cpu import build
-from ._graph import Graph
-from ._layouts import is_recordable, layout_of
-from ._ledger import Account
-from ._options import Options, parse_options
-from ._report import CaptureError, Skip
-from ._torch.basics import ambient_modes, flatten, leaf_paths, unflatten
-from ._tracing import Traced, trace
+from .._analysis.layouts import is_recordable, layout_of
+from .._drivers import native_guard_check
+from .._options import Options, parse_options
+from .._replay.graph import Graph
+from .._replay.registry import GraphStats
+from .._report import CaptureError, Skip
+from .._torch.basics import ambient_modes, flatten, leaf_paths, unflatten
+from . import guards
+from .trace import Traced, trace
 
 Result = TypeVar("Result")
 
@@ -53,7 +53,7 @@ def _describe(value: Any) -> str:
     return repr(value) if is_recordable(value) else f"a {type(value).__name__}"
 
 
-def _promise_of(value: Any) -> Hashable:
+def _signature_of(value: Any) -> Hashable:
     """What each call must share with the examples. Other strides only need another trace."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device
@@ -61,11 +61,11 @@ def _promise_of(value: Any) -> Hashable:
 
 
 class _Trace:
-    def __init__(self, traced: Traced, given: int, account: Account) -> None:
-        self.state, self.account, self.modes = traced.state, account, ambient_modes()
+    def __init__(self, traced: Traced, given: int, stats: GraphStats) -> None:
+        self.state, self.stats, self.modes = traced.state, stats, ambient_modes()
         self.state_layouts = list(map(layout_of, traced.state))
-        self.entries, self.sizes = traced.watch.entries, traced.watch.sizes
-        self.graph = Graph(traced.module, range(given, given + len(traced.state)), account)
+        self.entries, self.sizes = traced.guards.entries, traced.guards.sizes
+        self.graph = Graph(traced.module, range(given, given + len(traced.state)), stats)
         self.structure = traced.output_structure
         self.returns_leaf = self.structure.is_leaf()
 
@@ -88,10 +88,10 @@ class _Captured:
                     f"cannot capture {self.__name__}: {path}, a {type(leaf).__name__}, is neither "
                     "a plain dense tensor nor a constant"
                 )
-        self._promises = list(map(_promise_of, leaves))
+        self._signatures = list(map(_signature_of, leaves))
         self._examples = list(map(_describe, leaves))
         self._all_positional = not kwargs and all(isinstance(arg, Tensor) for arg in args)
-        self._unchanged: Callable[..., bool] = _watch.unchanged
+        self._unchanged: Callable[..., bool] = guards.unchanged
         self._traces: dict[Hashable, _Trace] = {}
         self._times_traced = 0
         self._lock = threading.RLock()
@@ -112,10 +112,9 @@ class _Captured:
             leaves = self._check(args, kwargs)
             self._last = last = self._trace_for(leaves)
             outputs = last.graph([*self._tensors(leaves), *last.state])
-            if loop := build.loaded():
-                self._unchanged = loop.unchanged
+            self._unchanged = native_guard_check() or self._unchanged
         else:
-            last.account.replays += 1
+            last.stats.replays += 1
         return outputs[0] if last.returns_leaf else unflatten(outputs, last.structure)
 
     @staticmethod
@@ -131,7 +130,7 @@ class _Captured:
                 "Pass each argument as in the examples: by position, or by the same keyword."
             )
         for i, leaf in enumerate(leaves):
-            if _promise_of(leaf) != self._promises[i]:
+            if _signature_of(leaf) != self._signatures[i]:
                 raise CaptureError(
                     f"{self.__name__} was captured with {self._examples[i]} as {self._paths[i]}, "
                     f"but is called with {_describe(leaf)}. Capture it again, or use "
@@ -151,12 +150,12 @@ class _Captured:
                 return found
             if found is not None or len(self._traces) >= _MOST_TRACES:
                 self._traces.clear()
-            account = Account(self.__name__, "inference", self._options)
+            stats = GraphStats(self.__name__, "inference", self._options)
             self._times_traced += 1
             if self._times_traced == _MOST_TRACES + 1:
                 reason = "its attributes, or its inputs' strides, keep changing, so it is retraced"
-                account.skip(Skip("retraced", reason, "Update tensors in place"), lasting=True)
+                stats.skip(Skip("retraced", reason, "Update tensors in place"), permanent=True)
             with torch.inference_mode(False):
                 traced = trace(self._function, self.__name__, leaves, self._structure)
-            self._traces[key] = _Trace(traced, len(self._tensors(leaves)), account)
+            self._traces[key] = _Trace(traced, len(self._tensors(leaves)), stats)
             return self._traces[key]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._torch.basics import Operator, leaves, schema_of
+from .._torch.basics import Operator, leaves, schema_of
 
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm"}

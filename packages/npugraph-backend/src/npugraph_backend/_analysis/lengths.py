@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from .._operators import named_arguments
-from .._piece import Piece, operator_of
-from .._torch.basics import leaves
-from .base import Driver
+from .._torch.basics import Operator, leaves
+from .operators import named_arguments
+from .piece import Piece, operator_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Lengths:
         ]
 
 
-def find_lengths(piece: Piece, driver: Driver) -> Lengths | None:
+def find_lengths(
+    piece: Piece, length_arguments: Callable[[Operator, Mapping[str, Any]], Sequence[str]]
+) -> Lengths | None:
     known = {node for node in piece.inputs if _is_on_host(node.meta.get("val"))}
     arithmetic, calls = [], []
     fixed = {node for node in leaves(piece.outputs) if isinstance(node, fx.Node)}
@@ -49,7 +51,7 @@ def find_lengths(piece: Piece, driver: Driver) -> Lengths | None:
         named = (
             named_arguments(op, node.args, node.kwargs) if op else dict(node.kwargs, _=node.args)
         )
-        if op and (names := driver.length_arguments(op, named)):
+        if op and (names := length_arguments(op, named)):
             changing = [n for n in names if (s := _nodes(named.get(n))) and known.issuperset(s)]
             calls.append({name: named.pop(name) for name in changing})
         fixed |= _nodes(named)

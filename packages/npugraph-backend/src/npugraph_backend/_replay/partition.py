@@ -13,12 +13,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from ._drivers import driver_for, has_driver
-from ._obstacles import Obstacle, device_obstacle, operator_obstacle, shape_obstacle, tensors_in
-from ._operators import named_arguments
-from ._options import Options
-from ._piece import Piece, operator_of
-from ._torch.basics import is_data_dependent, is_dense_kind
+from .._analysis.operators import named_arguments
+from .._analysis.piece import Piece, operator_of
+from .._analysis.recordable import (
+    check_devices,
+    check_operator,
+    data_dependent_shape,
+    device_of,
+    skip_for,
+    tensors_in,
+)
+from .._drivers import driver_for, has_driver
+from .._options import Options
+from .._report import Skip
+from .._torch.basics import is_data_dependent, is_dense_kind
 
 # These only launch kernels, which a device graph records like any others.
 _LAUNCHERS = ("auto_functionalized", "triton_kernel_wrapper")
@@ -28,7 +36,7 @@ _LAUNCHERS = ("auto_functionalized", "triton_kernel_wrapper")
 class Partition:
     # With the device on which to record each, or None.
     pieces: list[tuple[Piece, torch.device | None]] = field(default_factory=list)
-    obstacles: dict[fx.Node, Obstacle] = field(default_factory=dict)
+    skips: dict[fx.Node, Skip] = field(default_factory=dict)
     operators: int = 0
     recorded_operators: int = 0
 
@@ -37,43 +45,42 @@ def _values(nodes: Any) -> Any:
     return fx.map_arg(nodes, lambda node: node.meta.get("val"))
 
 
-def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device | Obstacle | None:
+def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device | Skip | None:
     """Where to record `node`, or why not. None for arithmetic on sizes, which can go anywhere."""
     op, target = operator_of(node), getattr(node.target, "__name__", str(node.target))
     results, inputs = tensors_in(_values(node)), tensors_in(_values(node.all_input_nodes))
-    devices = [tensor.device for tensor in results + inputs]
-    device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+    device = device_of(results + inputs)
+    on_host = all(tensor.is_cpu for tensor in results + inputs)
     if not has_driver(device):
-        return Obstacle("no_driver", f"there is no driver for {device.type} tensors")
+        return skip_for("no_driver", f"there is no driver for {device.type} tensors")
     if op is not None:
         named = named_arguments(op, node.args, node.kwargs)
-        on_host = device.type == "cpu" and driver_for(device).on_host
-        if obstacle := operator_obstacle(op, dict(_values(named)), on_host):
-            return obstacle
+        if skip := check_operator(op, dict(_values(named)), driver_for(device).on_host):
+            return skip
     if is_data_dependent(_values([node, *node.all_input_nodes])):
-        return shape_obstacle(op or target)
-    if not devices or (op is not None and op.name().startswith("aten::sym_")):
+        return data_dependent_shape(op or target)
+    if not (results or inputs) or (op is not None and op.name().startswith("aten::sym_")):
         return None
     if not all(map(is_dense_kind, results + inputs)):
-        return Obstacle("incompatible", f"{op or target} uses a sparse or otherwise special tensor")
-    if op is None and (device.type == "cpu" or not target.startswith(_LAUNCHERS)):
-        return Obstacle("incompatible", f"{target} cannot be recorded")
+        return skip_for("incompatible", f"{op or target} uses a sparse or otherwise special tensor")
+    if op is None and (on_host or not target.startswith(_LAUNCHERS)):
+        return skip_for("incompatible", f"{target} cannot be recorded")
     if accelerated:
-        if op is not None and device.type == "npu":
+        if op is not None:
             lengths = driver_for(device).length_arguments(op, named)
             inputs = tensors_in(_values([v for name, v in named.items() if name not in lengths]))
-        return device_obstacle(op or target, inputs, results, options.cpu_scalars) or device
+        return check_devices(op or target, inputs, results, options.cpu_scalars) or device
     return device
 
 
-def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Obstacle]) -> Partition:
+def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Skip]) -> Partition:
     """`failed` has the nodes that looked recordable, and proved not to be."""
     result = Partition()
     accelerated = any(not tensor.is_cpu for tensor in tensors_in(_values(list(graph.nodes))))
     runs: list[tuple[list[fx.Node], torch.device | None]] = []
     run_of: dict[fx.Node, list[fx.Node]] = {}
     waiting: list[fx.Node] = []
-    unrecorded: dict[fx.Node, Obstacle] = {}
+    unrecorded: dict[fx.Node, Skip] = {}
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -88,11 +95,11 @@ def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Obstac
         if verdict is None:
             waiting.append(node)
             continue
-        if isinstance(verdict, Obstacle):
+        if isinstance(verdict, Skip):
             unrecorded[node] = verdict
-            if not _follows_from_another(node, verdict, unrecorded, result.obstacles):
-                result.obstacles[node] = verdict
-        device = None if isinstance(verdict, Obstacle) else verdict
+            if not _follows_from_another(node, verdict, unrecorded, result.skips):
+                result.skips[node] = verdict
+        device = None if isinstance(verdict, Skip) else verdict
         result.operators += 1
         result.recorded_operators += device is not None
         if not runs or runs[-1][1] != device:
@@ -109,17 +116,17 @@ def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Obstac
 
 def _follows_from_another(
     node: fx.Node,
-    obstacle: Obstacle,
-    unrecorded: Mapping[fx.Node, Obstacle],
-    reported: Mapping[fx.Node, Obstacle],
+    skip: Skip,
+    unrecorded: Mapping[fx.Node, Skip],
+    reported: Mapping[fx.Node, Skip],
 ) -> bool:
     """One `nonzero` is one thing to fix, however many operators use its result."""
-    if obstacle.cause == "no_driver":
-        return obstacle in reported.values()
+    if skip.cause == "no_driver":
+        return skip in reported.values()
     sources = [source for source in node.all_input_nodes if source in unrecorded]
-    if obstacle.cause == "data_dependent_shape":
+    if skip.cause == "data_dependent_shape":
         return is_data_dependent(_values(sources))
-    return obstacle.cause == "cpu_node" and any(
+    return skip.cause == "cpu_node" and any(
         tensor.is_cpu for tensor in tensors_in(_values(sources))
     )
 

@@ -358,7 +358,7 @@ class Tape {
   size_t slot_count_, arena_bytes_;
 };
 
-// The test of `Watch.unchanged` in _watch.py, at a tenth of its cost.
+// The test of `unchanged` in _capture/guards.py, at a tenth of its cost.
 bool unchanged(const py::list& entries, const py::list& sizes) {
   for (py::handle entry : entries) {
     PyObject *owner = PyTuple_GET_ITEM(entry.ptr(), 0), *key = PyTuple_GET_ITEM(entry.ptr(), 1);

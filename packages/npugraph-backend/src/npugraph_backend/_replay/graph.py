@@ -9,49 +9,48 @@ from typing import Any
 import torch
 from torch import fx
 
-from ._drivers import driver_for
-from ._drivers.base import Work
-from ._drivers.lengths import find_lengths
-from ._ledger import Account
-from ._obstacles import Obstacle, tensors_in
-from ._partition import partition
-from ._piece import Boxed, Piece, attribute_of
-from ._report import Skip
-from ._runner import Runner
-from ._source import place_of
-from ._torch.basics import leaves, plain_execution
+from .._analysis.lengths import find_lengths
+from .._analysis.piece import Boxed, Piece, attribute_of
+from .._analysis.recordable import located, tensors_in
+from .._analysis.source import frame_of
+from .._drivers import driver_for
+from .._drivers.base import Work
+from .._report import Skip
+from .._torch.basics import leaves, plain_execution
+from .partition import partition
+from .registry import GraphStats
+from .runner import Runner
 
 # Each cut records the graph's pieces anew, so their number has a bound.
 _MOST_CUTS = 8
 
 
 class Graph:
-    def __init__(self, module: fx.GraphModule, static: Collection[int], account: Account) -> None:
+    def __init__(self, module: fx.GraphModule, static: Collection[int], stats: GraphStats) -> None:
         self._boxed_call = True
-        self._module, self._account = module, account
+        self._module, self._stats = module, stats
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
         self._outputs = list(module.graph.find_nodes(op="output")[0].args[0])
         self._static = {self._inputs[i] for i in static}
-        self._failed: dict[fx.Node, Obstacle] = {}
+        self._failed: dict[fx.Node, Skip] = {}
         self._plan()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         return self._run(args) if self.whole is None else self.whole.run(args)
 
     def _plan(self) -> None:
-        account = self._account
-        parts = partition(self._module.graph, account.options, self._failed)
-        account.operators, account.recorded_operators = parts.operators, parts.recorded_operators
-        for node, obstacle in parts.obstacles.items():
-            skip = Skip(obstacle.cause, obstacle.reason, obstacle.remedy, *place_of(node))
-            account.skip(skip, lasting=True)
+        stats = self._stats
+        parts = partition(self._module.graph, stats.options, self._failed)
+        stats.operators, stats.recorded_operators = (parts.operators, parts.recorded_operators)
+        for node, skip in parts.skips.items():
+            stats.skip(located(skip, frame_of(node)), permanent=True)
 
         first, device = parts.pieces[0]
         unused = set(self._inputs).difference(first.inputs)
-        at_home = all(t.device == device for n in unused for t in tensors_in(n.meta.get("val")))
+        on_device = all(t.device == device for n in unused for t in tensors_in(n.meta.get("val")))
         # The one runner of a graph that needs no cut. It checks every input.
         self.whole: Runner | None
-        if len(parts.pieces) == 1 and device is not None and at_home:
+        if len(parts.pieces) == 1 and device is not None and on_device:
             self.whole = self._runner(Piece(first.nodes, self._inputs, self._outputs), device)
             return
         last_use = {node: piece for piece, _ in parts.pieces for node in piece.inputs}
@@ -75,22 +74,22 @@ class Graph:
             static=piece.views_of(self._static),
             written=piece.written(),
             addresses_storage=piece.addresses_storage(),
-            lengths=find_lengths(piece, driver),
+            lengths=find_lengths(piece, driver.length_arguments),
         )
         # Weak, so that the recordings go as soon as the graph does.
         graph = weakref.proxy(self)
-        return Runner(work, driver, self._account, lambda *failure: bool(graph._cut(*failure)))
+        return Runner(work, driver, self._stats, lambda *failure: bool(graph._cut(*failure)))
 
-    def _cut(self, node: fx.Node, obstacle: Obstacle) -> bool:
+    def _cut(self, node: fx.Node, skip: Skip) -> bool:
         """Leave `node` out from the next call on, so that the nodes around it are recorded."""
         if len(self._failed) >= _MOST_CUTS:
             return False
-        self._failed[node] = obstacle
+        self._failed[node] = skip
         self._plan()
         return True
 
     def _run(self, args: list[Any]) -> Sequence[Any]:
-        self._account.open()
+        self._stats.register()
         values = dict(zip(self._inputs, args, strict=True))
         args.clear()
         with plain_execution():

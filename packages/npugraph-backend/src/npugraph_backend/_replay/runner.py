@@ -11,20 +11,20 @@ from typing import Any
 
 from torch import fx
 
-from ._drivers.base import Driver, Failure, Recording, Work
-from ._layouts import is_recordable, layout_of
-from ._ledger import Account, ledger
-from ._obstacles import Obstacle
-from ._piece import Boxed
-from ._report import Skip
-from ._source import place_of
-from ._torch.basics import plain_execution
+from .._analysis.layouts import is_recordable, layout_of
+from .._analysis.piece import Boxed
+from .._analysis.recordable import located, skip_for
+from .._analysis.source import frame_of
+from .._drivers.base import Attempt, Driver, Recording, Work
+from .._report import Skip
+from .._torch.basics import plain_execution
+from .registry import GraphStats, registry
 
 # After so many failed recordings, or moves of one parameter, more are taken for certain.
-_PATIENCE = 3
-# To record costs several calls' time. Past so many shapes, most are unlikely to come again.
+_MOST_TRIES = 3
+# Recording takes as long as several calls. Past so many shapes, most are unlikely to recur.
 _FEW_SHAPES = 16
-_CALLS_TO_EARN = 3
+_CALLS_BEFORE_RECORDING = 3
 _MOST_WAITING = 10_000
 
 
@@ -37,15 +37,15 @@ class Runner:
         self,
         work: Work,
         driver: Driver,
-        account: Account,
-        cut: Callable[[fx.Node, Obstacle], bool] | None = None,
+        stats: GraphStats,
+        cut: Callable[[fx.Node, Skip], bool] | None = None,
     ) -> None:
-        self._work, self._driver, self._account, self._cut = work, driver, account, cut
+        self._work, self._driver, self._stats, self._cut = work, driver, stats, cut
         self._unkeyed = work.static | (work.lengths.inputs if work.lengths else frozenset())
         self._lock = threading.RLock()
         self.engine = driver.name
         self.reset()
-        account.runners.add(self)
+        stats.runners.add(self)
 
     def reset(self) -> None:
         with self._lock:
@@ -54,7 +54,7 @@ class Runner:
             self._failed: set[Hashable] = set()
             self._moves: Counter[int] = Counter()
             self._waiting: Counter[Hashable] = Counter()
-            self._at_cap: dict[str, Obstacle] = {}
+            self._at_cap: dict[str, Skip] = {}
             self._tree: Boxed | None = None
 
     def recordings(self) -> list[Recording]:
@@ -64,25 +64,25 @@ class Runner:
         outputs = self.replay_last(args)
         if outputs is None:
             with plain_execution():
-                return self._run_another_way(args)
-        self._account.replays += 1
+                return self._run_slow_path(args)
+        self._stats.replays += 1
         return outputs
 
-    def _run_another_way(self, args: list[Any]) -> Sequence[Any]:
-        self._account.open()
-        if self._account.options.trees and (tree := self._in_trees(args)):
-            self._account.replays += 1
+    def _run_slow_path(self, args: list[Any]) -> Sequence[Any]:
+        self._stats.register()
+        if self._stats.options.trees and (tree := self._in_trees(args)):
+            self._stats.replays += 1
             return tree(args)
         key = tuple(layout_of(arg) for i, arg in enumerate(args) if i not in self._unkeyed)
         outputs = self._replay(key, args)
-        if outputs is None and key not in self._failed and len(self._failed) < _PATIENCE:
+        if outputs is None and key not in self._failed and len(self._failed) < _MOST_TRIES:
             with self._lock:
                 # Another thread may have recorded it meanwhile.
                 outputs = self._replay(key, args)
                 if outputs is None:
                     outputs = self._record(key, args)
         if outputs is None:
-            self._account.unrecorded_calls += 1
+            self._stats.unrecorded_calls += 1
             return self._work.run(args)
         return outputs
 
@@ -91,7 +91,7 @@ class Runner:
             outputs = recording.replay(args)
             if outputs is not None:
                 self.replay_last = recording.replay
-                self._account.replays += 1
+                self._stats.replays += 1
                 return outputs
         return None
 
@@ -99,51 +99,54 @@ class Runner:
         """The warm-up is the call itself, so it has nothing to undo. None if nothing has run."""
         if self._driver.is_capturing():
             return None  # The caller's own graph is recording these operators.
-        self._drop_orphans(key)
+        self._drop_stale(key)
         if not self._is_worth_recording(key):
             return None
-        options = self._account.options
+        options = self._stats.options
         needs = {"max_recordings": 1, **self._driver.needs(self._work)}
-        if limit := ledger.reserve(needs, options):
+        if limit := registry.reserve(needs, options):
             self._skip(self._explain_cap(limit))
             return None
-        recording: Recording | Failure | None = None
+        recording = None
         try:
             if odd := [i for i, arg in enumerate(args) if not is_recordable(arg)]:
                 kind = type(args[odd[0]]).__name__
                 reason = f"input {odd[0]}, a {kind}, is neither a plain dense tensor nor a number"
-                self._skip(Obstacle("unsupported_input", reason))
+                self._skip(skip_for("unsupported_input", reason))
                 return None
-            outputs, recording = self._driver.record(self._work, args, self._account)
+            attempt = self._driver.record(self._work, args, options, self._stats.kind)
+            recording = attempt.recording
         finally:
-            if isinstance(recording, Recording):
-                weakref.finalize(recording, ledger.release, needs)
+            if recording:
+                weakref.finalize(recording, registry.release, needs)
             else:
-                ledger.release(needs)
-        if isinstance(recording, Failure):
-            self._give_up(key, recording)
+                registry.release(needs)
+        if recording is None:
+            self._give_up(key, attempt)
         else:
+            if attempt.skip:
+                self._stats.skip(attempt.skip)
             self._recordings[key] = [*self._recordings.get(key, ()), recording]
             self.replay_last, self.engine = recording.replay, recording.engine
-        return outputs
+        return attempt.outputs
 
     def _is_worth_recording(self, key: Hashable) -> bool:
         few = len(self._recordings) < _FEW_SHAPES
-        if few or key in self._recordings or self._account.options.strict:
+        if few or key in self._recordings or self._stats.options.strict:
             return True
         if len(self._waiting) >= _MOST_WAITING:
             self._waiting.clear()
         self._waiting[key] += 1
-        if self._waiting[key] >= _CALLS_TO_EARN:
+        if self._waiting[key] >= _CALLS_BEFORE_RECORDING:
             return True
         reason = f"it has met over {_FEW_SHAPES} shapes, so a new one is recorded only if it recurs"
-        self._skip(Obstacle("many_shapes", reason))
+        self._skip(skip_for("many_shapes", reason))
         return False
 
-    def _explain_cap(self, limit: str) -> Obstacle:
+    def _explain_cap(self, limit: str) -> Skip:
         if limit not in self._at_cap:
-            cap, holder = getattr(self._account.options, limit), ledger.largest() or self._account
-            self._at_cap[limit] = Obstacle(
+            cap, holder = getattr(self._stats.options, limit), registry.largest() or self._stats
+            self._at_cap[limit] = skip_for(
                 "cap",
                 f"the process is at {limit}={cap}, so new shapes run as is",
                 f"Pad the inputs of {holder.name}, which holds the most, to a few shapes; or raise "
@@ -151,16 +154,16 @@ class Runner:
             )
         return self._at_cap[limit]
 
-    def _give_up(self, key: Hashable, failure: Failure) -> None:
-        obstacle = failure.obstacle
-        self._account.unrecorded_calls += 1
-        if failure.node is not None and self._cut and self._cut(failure.node, obstacle):
+    def _give_up(self, key: Hashable, attempt: Attempt) -> None:
+        skip, node = attempt.skip, attempt.node
+        assert skip is not None
+        self._stats.unrecorded_calls += 1
+        if node is not None and self._cut and self._cut(node, skip):
             return
-        place = place_of(failure.node) if failure.node else failure.place
-        self._account.skip(Skip(obstacle.cause, obstacle.reason, obstacle.remedy, *place))
+        self._stats.skip(located(skip, frame_of(node)) if node else skip)
         self._failed.add(key)
 
-    def _drop_orphans(self, key: Hashable) -> None:
+    def _drop_stale(self, key: Hashable) -> None:
         """Free recordings whose parameters are gone, and copy a parameter that keeps moving."""
         lost = {recording: recording.lost_inputs() for recording in self._recordings.get(key, ())}
         if not any(lost.values()):
@@ -168,24 +171,22 @@ class Runner:
         self._recordings[key] = [recording for recording, inputs in lost.items() if not inputs]
         self.replay_last = _nothing_recorded
         self._moves.update(set().union(*lost.values()))
-        if restless := {i for i in self._work.static if self._moves[i] >= _PATIENCE}:
-            self._work = dataclasses.replace(self._work, static=self._work.static - restless)
-            reason = f"input {min(restless)} keeps moving in memory, so each call copies it"
-            self._skip(Obstacle("moving_parameter", reason))
+        if moving := {i for i in self._work.static if self._moves[i] >= _MOST_TRIES}:
+            self._work = dataclasses.replace(self._work, static=self._work.static - moving)
+            reason = f"input {min(moving)} keeps moving in memory, so each call copies it"
+            self._skip(skip_for("moving_parameter", reason))
 
     def _in_trees(self, args: list[Any]) -> Boxed | None:
         with self._lock:
             if self._tree is None:
-                tree = self._driver.trees(self._work, args, self._account.kind)
+                tree = self._driver.trees(self._work, args, self._stats.kind)
                 if tree is None:
                     reason = f"the {self._driver.name} driver has no graph-tree manager for this"
-                    self._skip(Obstacle("no_trees", reason, "Leave out the option trees"))
+                    self._skip(skip_for("no_trees", reason, "Leave out the option trees"))
                 else:
                     self._tree, self.engine = tree, f"{self._driver.name} trees"
             return self._tree
 
-    def _skip(self, obstacle: Obstacle) -> None:
+    def _skip(self, skip: Skip) -> None:
         piece = self._work.piece
-        places = filter(all, map(place_of, piece.nodes if piece else ()))
-        place = next(places, (None, None))
-        self._account.skip(Skip(obstacle.cause, obstacle.reason, obstacle.remedy, *place))
+        self._stats.skip(located(skip, frame_of(*piece.nodes) if piece else None))

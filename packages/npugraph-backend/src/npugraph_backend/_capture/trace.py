@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from ._layouts import is_recordable
-from ._obstacles import first_line
-from ._operators import base_name
-from ._piece import operator_of
-from ._report import CaptureError
-from ._source import current_place, place_of_error
-from ._torch import tracing
-from ._torch.basics import flatten, map_tensors, unflatten
-from ._watch import Watch
+from .._analysis.layouts import is_recordable
+from .._analysis.operators import base_name
+from .._analysis.piece import operator_of
+from .._analysis.source import current_frame, frame_of_error
+from .._common.text import error_line
+from .._report import CaptureError
+from .._torch import tracing
+from .._torch.basics import flatten, map_tensors, unflatten
+from .guards import Guards
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -30,24 +30,24 @@ class Traced:
 
     module: fx.GraphModule
     state: list[Tensor]
-    watch: Watch
+    guards: Guards
     output_structure: Any
 
 
-class _StandIns(TorchFunctionMode):
+class _FakeInputs(TorchFunctionMode):
     """Hands operators the graph's inputs in place of the real tensors that the function reaches."""
 
     def __init__(self, real: Sequence[Tensor], fake: Sequence[Tensor]) -> None:
         super().__init__()
         self._fakes = dict(zip(map(id, real), fake, strict=True))
         self._reals = dict(zip(map(id, fake), real, strict=True))
-        self.strangers: list[Tensor] = []
+        self.external: list[Tensor] = []
 
     def fake(self, tensor: Tensor) -> Tensor:
         if tracing.is_fake(tensor):
             return tensor
         if id(tensor) not in self._fakes:
-            self.strangers.append(tensor)
+            self.external.append(tensor)
             self._fakes[id(tensor)] = fake = tracing.to_fake(tensor)
             self._reals[id(fake)] = tensor
         return self._fakes[id(tensor)]
@@ -55,7 +55,7 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "__set__" and not tracing.is_fake(args[0]):
             raise CaptureError("it assigns to an attribute of a tensor; write to it with copy_")
-        tracing.note_place(*current_place())
+        tracing.note_frame(current_frame())
         args, kwargs = map_tensors(self.fake, (args, kwargs or {}))
         result = func(*args, **kwargs)
         # So that `self.count += 1` assigns the tensor that was there.
@@ -63,12 +63,12 @@ class _StandIns(TorchFunctionMode):
 
 
 def trace(function: Callable[..., Any], name: str, leaves: list[Any], structure: Any) -> Traced:
-    watch = Watch(function)
-    state = list({id(tensor): tensor for tensor in watch.tensors()}.values())
-    traced, strangers = _trace_once(function, name, leaves, structure, watch, state)
-    if strangers:
-        traced, strangers = _trace_once(function, name, leaves, structure, watch, state + strangers)
-    if strangers:
+    guards = Guards(function)
+    state = list({id(tensor): tensor for tensor in guards.tensors()}.values())
+    traced, external = _trace_once(function, name, leaves, structure, guards, state)
+    if external:
+        traced, external = _trace_once(function, name, leaves, structure, guards, state + external)
+    if external:
         raise CaptureError(f"cannot capture {name}: each call gets new tensors from outside torch")
     return traced
 
@@ -78,20 +78,20 @@ def _trace_once(
     name: str,
     leaves: list[Any],
     structure: Any,
-    watch: Watch,
+    guards: Guards,
     state: list[Tensor],
 ) -> tuple[Traced, list[Tensor]]:
     # Detached, so that one tensor given twice is still two inputs.
     examples = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
-    output_structure, strangers, thread = None, [], threading.get_ident()
+    output_structure, external, thread = None, [], threading.get_ident()
 
     def flat(*fakes: Tensor) -> list[Any]:
-        nonlocal output_structure, strangers
+        nonlocal output_structure, external
         given = iter(fakes)
         args, kwargs = unflatten(
             [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
         )
-        with _StandIns(state, list(given)) as stand_ins:
+        with _FakeInputs(state, list(given)) as mode:
             result = function(*args, **kwargs)
         outputs, output_structure = flatten(result)
         for output in outputs:
@@ -101,20 +101,20 @@ def _trace_once(
                     f"it returns a {kind}; return tensors and numbers, in tuples, lists or dicts"
                     + ", such as by passing use_cache=False" * kind.endswith("Cache")
                 )
-        strangers = stand_ins.strangers
-        return list(map_tensors(stand_ins.fake, outputs))
+        external = mode.external
+        return list(map_tensors(mode.fake, outputs))
 
-    def meet(module: nn.Module, _: object) -> None:
+    def guard_module(module: nn.Module, _: object) -> None:
         if threading.get_ident() == thread:
-            watch.add_module(module)
+            guards.add_module(module)
 
     try:
-        with nn.modules.module.register_module_forward_pre_hook(meet), torch.no_grad():
+        with nn.modules.module.register_module_forward_pre_hook(guard_module), torch.no_grad():
             module = tracing.trace_on_fakes(flat, [*examples, *state])
     except Exception as error:
         raise CaptureError(f"cannot capture {name}: {_explain(error)}") from error
     finally:
-        assigned = list(watch.undo_assignments())
+        assigned = list(guards.undo_assignments())
 
     used = []
     placeholders = list(module.graph.find_nodes(op="placeholder"))[len(examples) :]
@@ -131,20 +131,20 @@ def _trace_once(
                 "Update a tensor in place; if this fills a cache, call the function once first."
             )
     _keep_layouts_fixed(module.graph, name)
-    return Traced(module, used, watch, output_structure), strangers
+    return Traced(module, used, guards, output_structure), external
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, CaptureError):
         return str(error)
-    file, line = place_of_error(error.__traceback__)
-    place = f" at {file}:{line}" if file else ""
+    frame = frame_of_error(error.__traceback__)
+    place = f" at {frame.file}:{frame.line}" if frame else ""
     if isinstance(error, tracing.DEPENDS_ON_DATA):
         return (
             f"its control flow depends on a tensor's values{place}. Use torch.where or "
             'torch.cond, or torch.compile(backend="npugraph"), which records around it.'
         )
-    return f"tracing failed{place} with {first_line(error)}"
+    return f"tracing failed{place} with {error_line(error)}"
 
 
 def _keep_layouts_fixed(graph: fx.Graph, name: str) -> None:

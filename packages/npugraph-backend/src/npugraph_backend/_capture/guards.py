@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._torch.basics import module_tables
+from .._torch.basics import module_tables
 
-_WATCHED = (Tensor, nn.Module, bool, int, float, str, type(None))
+_GUARDED = (Tensor, nn.Module, bool, int, float, str, type(None))
 _ABSENT = object()
 
 Entry = tuple[Any, str, Any]  # A dict or a closure's cell, the name, and the object found there.
@@ -32,7 +32,7 @@ def unchanged(entries: list[Entry], sizes: list[tuple[dict[Any, Any], int]]) -> 
     )
 
 
-class Watch:
+class Guards:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.entries: list[Entry] = []
         self.sizes: list[tuple[dict[Any, Any], int]] = []
@@ -64,7 +64,7 @@ class Watch:
 
     def _add(self, owner: Any, name: str) -> None:
         value = _read(owner, name)
-        if isinstance(value, _WATCHED):
+        if isinstance(value, _GUARDED):
             self.entries.append((owner, name, value))
         if isinstance(value, nn.Module):
             self.add_module(value)

@@ -1,0 +1,1 @@
+"""Facts about operators, tensors and graphs, and which of them can be recorded."""

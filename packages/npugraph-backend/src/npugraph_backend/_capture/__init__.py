@@ -1,0 +1,1 @@
+"""`capture`: trace a function once, guard the Python state that it read, and replay it."""

@@ -1,0 +1,1 @@
+"""The device-neutral core: cut a graph into pieces, and keep their recordings by shape."""
