@@ -255,7 +255,7 @@ def test_autotuning_and_templates_also_from_the_cache(traced):
 
 
 def test_artifacts_can_be_switched_off_and_a_cprofile_on(traced):
-    from inductor_trace._folder import ARTIFACTS
+    from inductor_trace._format.layout import ARTIFACTS
 
     def run():
         torch.compile(lambda x: x @ x)(torch.randn(16, 16))
@@ -317,10 +317,11 @@ def test_triton_code(traced):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_times_from_the_profiler(traced, device, monkeypatch):
     """On the CPU, the path for accelerators is forced, and it reads the ranges' host times."""
-    from inductor_trace._torch import timing
 
-    monkeypatch.setattr(timing, "PROFILED_RUNS", 2)
-    monkeypatch.setattr(timing, "_has_clocks", lambda tally: False)
+    from inductor_trace._recording.timing import timer
+
+    monkeypatch.setattr(timer, "PROFILED_RUNS", 2)
+    monkeypatch.setattr(timer, "_has_clocks", lambda tally: False)
 
     def f(x):
         y = F.linear(x, x)  # @product

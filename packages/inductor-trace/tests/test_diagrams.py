@@ -6,8 +6,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from inductor_trace._common.text import plain
-from inductor_trace._model import Call, Graph, Node, Step
-from inductor_trace._views import diagrams, words
+from inductor_trace._format.model import Call, Graph, Node, Step
+from inductor_trace._format.places import Places
+from inductor_trace._views import diagrams
 
 from .support import cli, line_of, need
 
@@ -60,7 +61,7 @@ def test_parts_hold_every_call_once_and_stay_small(training, sizes):
         ),
         nodes=tuple(Node(name, "aten.add") for group in names for name in group),
     )
-    places = words.Places(training.trace, training.folder)
+    places = Places(training.trace, training.folder)
     for make in (diagrams.scheduler_parts, diagrams.fx_parts):
         parts = list(make(graph, places))
         assert [call for part in parts for call in part.calls] == list(range(len(sizes)))

@@ -31,14 +31,14 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize(
     "target",
     [
-        "inductor_trace._torch.origins.stamp",
-        "inductor_trace._torch.origins.fingerprint",
-        "inductor_trace._torch.hooks.extern_work",
-        "inductor_trace._torch.costs.moved_bytes",
-        "inductor_trace._recording.wrapper_code.find_sites",
-        "inductor_trace._torch.records._frame",
-        "inductor_trace._torch.timing.add_probes",
-        "inductor_trace._recording.tally.Tally.take_times",
+        "inductor_trace._recording.inductor.origins.stamp",
+        "inductor_trace._recording.inductor.origins.fingerprint",
+        "inductor_trace._recording.inductor.hooks.extern_work",
+        "inductor_trace._recording.inductor.costs.moved_bytes",
+        "inductor_trace._recording.inductor.markers.find_sites",
+        "inductor_trace._recording.inductor.events._frame",
+        "inductor_trace._recording.timing.timer.add_probes",
+        "inductor_trace._recording.timing.tally.Tally.take_times",
         "torch._inductor.scheduler.BaseSchedulerNode.debug_str",
     ],
 )

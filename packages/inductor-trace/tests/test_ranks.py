@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import inductor_trace
-from inductor_trace._ranks import Ranks, named
+from inductor_trace._analysis.ranks import Ranks, named
 
 from .support import PROGRAMS, cli, tag_at
 

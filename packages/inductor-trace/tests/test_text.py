@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inductor_trace._model import Frame
-from inductor_trace._phases import PhaseClock
-from inductor_trace._recording.wrapper_code import add_cpp_ranges, find_sites, marker, strip_markers
-from inductor_trace._stack import module_path, parse_frames, user_frames
+from inductor_trace._format.model import Frame
+from inductor_trace._parsing.phases import PhaseClock
+from inductor_trace._parsing.stacks import module_path, parse_frames, user_frames
+from inductor_trace._recording.inductor.markers import find_sites, marker, strip_markers
+from inductor_trace._recording.timing.cpp_ranges import add_cpp_ranges
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """See what the PyTorch 2 compiler did to your model, and what it costs."""
 
-from ._check import CheckError, check
+from ._analysis.check import CheckError, check
 from ._common._version import __version__
-from ._folder import TraceError
-from ._load import load
-from ._model import (
+from ._format.load import load
+from ._format.model import (
     Autotuning,
     Call,
     Compile,
@@ -17,7 +16,8 @@ from ._model import (
     Trace,
     Unfused,
 )
-from ._record import record
+from ._format.storage import TraceError
+from ._recording.record import record
 
 __all__ = [
     "Autotuning",

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from ._check import Limits, violations
-from ._record import record
+from ._analysis.check import Limits, violations
+from ._recording.record import record
 
 _VIEWS = ("report", "graph_diagram", "orig_fx_graph_diagram")
 

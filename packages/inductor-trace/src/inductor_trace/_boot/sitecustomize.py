@@ -16,7 +16,7 @@ HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 def _start(_torch: object) -> None:
     try:
-        from inductor_trace._record import join_launch
+        from inductor_trace._recording.record import join_launch
 
         join_launch()
     except Exception as error:

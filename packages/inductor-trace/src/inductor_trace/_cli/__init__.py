@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._common.cli import new_app, refusing
-from .._folder import TraceError
+from .._format.storage import TraceError
 from . import compare, make, read
 
 app = new_app(

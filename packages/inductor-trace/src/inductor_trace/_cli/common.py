@@ -10,16 +10,16 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .. import _folder
 from .._common.files import write_atomic
 from .._common.text import plain
-from .._folder import TraceError
+from .._format import storage
+from .._format.storage import TraceError
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A trace: a folder, or its archive.")]
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(_folder.encode(value), indent=1) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.format(storage.encode(value), indent=1) + b"\n")
     sys.stdout.buffer.flush()
 
 

@@ -9,19 +9,20 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from .._archive import opened
-from .._check import Limits, violations
+from .._analysis.check import Limits, violations
+from .._analysis.diff.model import Diff
+from .._analysis.diff.side import Side
+from .._analysis.diff.traces import compare
 from .._common.cli import Configs, Force, Imports, Json
-from .._comparing.model import Diff
-from .._comparing.side import Side
-from .._comparing.traces import compare
-from .._folder import FORMAT, TraceError, printable
-from .._load import load
-from .._replay import find_graph
-from .._replay import replay as replay_graph
+from .._format.archive import opened
+from .._format.layout import FORMAT
+from .._format.load import load
+from .._format.storage import TraceError, printable
+from .._format.words import counted
+from .._replay.replay import find_graph
+from .._replay.replay import replay as replay_graph
 from .._views.diff import DiffScreen, render_diff
 from .._views.files import write_views
-from .._views.words import counted
 from .common import Folder, print_json, refuse_to_replace, tell, write_file
 
 Threshold = Annotated[

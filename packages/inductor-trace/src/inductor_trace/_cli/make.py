@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from .. import _folder
 from .._common.cli import Force
+from .._format import layout
+from .._format.folder import make_options, record_exit
+from .._format.load import load
 from .._importing.importer import MAX_RECORD_MB, import_logs
-from .._launch import number_in_environment, start_trace
-from .._load import load
-from .._run import check_program, exit_like, run_traced
+from .._recording.launch import number_in_environment, start_trace
+from .._recording.run_program import check_program, exit_like, run_traced
 from .._views.files import write_views
 from .._views.terminal import Terminal
 from .common import tell
@@ -38,7 +39,7 @@ def run(
     ] = False,
     skip: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Leave out any of: {', '.join(_folder.ARTIFACTS)}."),
+        typer.Option(metavar="NAME", help=f"Leave out any of: {', '.join(layout.ARTIFACTS)}."),
     ] = None,
     save_inputs: Annotated[
         bool, typer.Option("--save-inputs", help="Keep input tensors and weights, for replay.")
@@ -50,7 +51,7 @@ def run(
 
     The program's output and exit code stay as they are. The summary goes to standard error.
     """
-    options = _folder.make_options(profile, cprofile, skip or (), save_inputs)
+    options = make_options(profile, cprofile, skip or (), save_inputs)
     check_program(program[0], module)
     arguments = ["-m", *program] if module else program
     folder = output.resolve()
@@ -58,7 +59,7 @@ def run(
     exit_code = run_traced(folder, arguments)
     try:
         # Of a job's ranks, the last to end speaks for all. So does any that fails.
-        ended = _folder.record_exit(folder, exit_code)
+        ended = record_exit(folder, exit_code)
         if exit_code or ended >= (number_in_environment("LOCAL_WORLD_SIZE") or 1):
             tell(write_views(folder))
             if not quiet:

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from .. import _archive, _folder
-from .._archive import opened
 from .._common.cli import Force, Json
-from .._folder import TraceError
-from .._load import load
-from .._model import Call, Graph, Trace
+from .._format import archive, layout, storage
+from .._format.archive import opened
+from .._format.load import load
+from .._format.model import Call, Graph, Trace
+from .._format.storage import TraceError
 from .._views.as_json import as_json, call_json
 from .._views.files import write_views
 from .._views.terminal import Terminal
@@ -62,8 +62,8 @@ def report(folder: Folder, output: File = None, force: Force = False) -> None:
         except OSError as error:
             raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
         if output:
-            write_file(output, (root / _folder.REPORT).read_bytes())
-    print((output or folder / _folder.REPORT).resolve())
+            write_file(output, (root / layout.REPORT).read_bytes())
+    print((output or folder / layout.REPORT).resolve())
 
 
 def pack(folder: Folder, output: File = None, force: Force = False) -> None:
@@ -72,7 +72,7 @@ def pack(folder: Folder, output: File = None, force: Force = False) -> None:
     with opened(folder) as root:
         load(root)
         refuse_to_replace(output, force)
-        tell([_archive.pack(root, output)])
+        tell([archive.pack(root, output)])
     print(output.resolve())
 
 
@@ -87,7 +87,7 @@ def timeline(
         events = chrome_trace(load(root), root)
     if not any(event["ph"] == "X" for event in events["traceEvents"]):
         raise TraceError(f"{folder} has no recorded phases or kernel times")
-    write_file(output, _folder.encode(events))
+    write_file(output, storage.encode(events))
     print(output.resolve())
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .._model import CallKind, Frame, GraphKind
+from .._format.model import CallKind, Frame, GraphKind
 
 # From torch 2.16, a Triton kernel can be a plain function of the wrapper's file.
 _DEFINITION = re.compile(r"(?:def (?=triton_))?(\w+)(?: = async_compile\.(\w+)|(?<=\d))\(")

@@ -5,21 +5,22 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from .. import _folder, _printed_graph
 from .._common.files import write_atomic
-from .._model import Gap, GraphKind
-from .._printed_graph import Statement
-from .._recording.compiles import Context
-from .._recording.facts import Facts, artifact_files
-from .._recording.writer import Writer
+from .._format import layout
+from .._format.graph_files import Facts, artifact_files
+from .._format.model import Gap, GraphKind
+from .._format.writer import Writer
+from .._parsing import printed_graph
+from .._parsing.compiles import Context
+from .._parsing.printed_graph import Statement
 from . import code, graphs
+from .extra_records import Shelf
 from .graphs import Texts
-from .records import loose_json
+from .reader import loose_json
 
 _GRAPH_FILES = {
     "fx_graph_runnable": graphs.RUNNABLE,
@@ -38,33 +39,6 @@ def makes_graph(kind: str) -> bool:
     return kind in _GRAPH_FILES
 
 
-class Shelf:
-    """Keeps the records that the trace has no place of its own for, so that none is lost."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._taken: Counter[str] = Counter()
-        self._headers: list[str] = []
-
-    def add_payload(self, kind: str, text: str) -> None:
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", kind)[:80].lower() or "record"
-        self._taken[name] += 1
-        number = f".{self._taken[name]}" if self._taken[name] > 1 else ""
-        write_atomic(self._folder / f"{name}{number}.txt", text)
-
-    def add_header(self, text: str) -> None:
-        self._headers.append(text + "\n")
-        if len(self._headers) >= 200:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._headers:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / "other.jsonl").open("a", encoding="utf-8") as file:
-                file.writelines(self._headers)
-            self._headers = []
-
-
 class CompileLog:
     def __init__(
         self, context: Context, writer: Writer, quote: Callable[[Iterable[Statement]], None]
@@ -72,7 +46,7 @@ class CompileLog:
         """`quote` is given the statements that quote the user's source."""
         self.context, self._writer, self._quote = context, writer, quote
         self._folder = writer.compile_folder(context.compile.id)
-        self.shelf = Shelf(self._folder / _folder.RECORDS)
+        self.shelf = Shelf(self._folder / layout.RECORDS)
         self.clock = context.clock()
         self.started = False
         self._pre_grad: dict[str, Statement] = {}
@@ -91,7 +65,7 @@ class CompileLog:
             self._texts.files[graphs.CPP] += "\n" + text
             return
         if kind == "dynamo_cpp_guards_str":
-            write_atomic(self._folder / _folder.GUARDS_FILE, text)
+            write_atomic(self._folder / layout.GUARDS_FILE, text)
             return
         self.shelf.add_payload(kind, text)
         if kind in _CACHE:
@@ -111,7 +85,7 @@ class CompileLog:
             kind == "before_pre_grad_graph" and not self._pre_grad
         ):
             self.context.pre_grad_graph = text
-            statements = [s for graph in _printed_graph.parse(text) for s in graph.statements]
+            statements = [s for graph in printed_graph.parse(text) for s in graph.statements]
             self._pre_grad = {statement.name: statement for statement in statements}
             self._quote(statements)
 

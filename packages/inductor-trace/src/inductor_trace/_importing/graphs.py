@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .. import _settings
-from .._model import Frame, Graph, GraphKind, Origin
-from .._printed_graph import Statement
-from .._stack import parse_frames
+from .._format.model import Frame, Graph, GraphKind, Origin
+from .._parsing import settings
+from .._parsing.printed_graph import Statement
+from .._parsing.stacks import parse_frames
 from .code import call_sites
 from .matching import Matching
 from .nodes import Nodes
@@ -87,7 +87,7 @@ def assemble(
         aot=CPP in texts.files,
         cached=texts.cached,
         code_file=CPP if CPP in texts.files else PYTHON,
-        settings=_settings.from_script(texts.files.get(RUNNABLE, "")),
+        settings=settings.from_script(texts.files.get(RUNNABLE, "")),
         calls=tuple(calls),
         nodes=placed,
         origins=tuple(origins),

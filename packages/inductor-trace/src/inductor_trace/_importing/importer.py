@@ -8,14 +8,15 @@ from pathlib import Path
 
 import msgspec
 
-from .. import _folder
 from .._common.files import write_atomic
-from .._folder import Manifest, Options, TraceError
-from .._model import Gap
-from .._printed_graph import Statement
-from .._views.words import counted
+from .._format import layout
+from .._format.folder import Manifest, Options, staged
+from .._format.model import Gap
+from .._format.storage import TraceError
+from .._format.words import counted
+from .._parsing.printed_graph import Statement
 from .process_log import ProcessLog
-from .records import Reader, kind_of
+from .reader import Reader, kind_of
 
 MAX_RECORD_MB = 64
 _LOG_NAME = re.compile(r"[^.].*(\.(log|txt|out|err)(\.\d+)?(\.gz)?|torch_trace.*)", re.IGNORECASE)
@@ -37,11 +38,11 @@ def import_logs(
     files = [found for path in paths for found in _log_files(path)]
     command = ("import", *(path.resolve().name for path in paths))
     manifest = Manifest(launch="", command=command, options=Options(), imported=True)
-    with _folder.staged(folder, manifest, force) as stage:
+    with staged(folder, manifest, force) as stage:
         importer = _Importer(stage, int(max_record_mb * 1e6))
         for file, name in files:
             importer.read(file, name)
-        if not (stage / _folder.COMPILES).exists():
+        if not (stage / layout.COMPILES).exists():
             raise TraceError(f"{', '.join(map(str, paths))}: {importer.why_empty()}")
         importer.write_sources()
         manifest.gaps = [*importer.damage(), _NEVER_LOGGED]
@@ -54,7 +55,7 @@ def _log_files(path: Path) -> list[tuple[Path, str]]:
         raise TraceError(f"{path} does not exist")
     if not path.is_dir():
         return [(path, path.name)]
-    if (path / _folder.MANIFEST).exists():
+    if (path / layout.MANIFEST).exists():
         raise TraceError(f"{path} is a trace already, not a folder of logs")
     files = sorted(f for f in path.rglob("*") if _LOG_NAME.fullmatch(f.name) and f.is_file())
     if not files:
@@ -124,4 +125,4 @@ class _Importer:
         """Only the lines that the log quotes. No file that it names is opened."""
         for file, lines in self._sources.items():
             text = "\n".join(lines.get(number, "") for number in range(1, max(lines) + 1))
-            write_atomic(_folder.source_path(self._folder, file), text + "\n")
+            write_atomic(layout.source_path(self._folder, file), text + "\n")

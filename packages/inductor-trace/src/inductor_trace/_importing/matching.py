@@ -13,10 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from .. import _lines
-from .._model import Call, Node, Origin
-from .._operators import ARITHMETIC, WEIGHTS, is_view, library_operator, short_name
-from .._printed_graph import Statement
+from .._format.model import Call, Node, Origin
+from .._parsing import source_lines
+from .._parsing.kernel_calls import library_operator
+from .._parsing.operators import ARITHMETIC, WEIGHTS, is_view, short_name
+from .._parsing.printed_graph import Statement
 from .code import Site
 from .nodes import Nodes
 
@@ -63,7 +64,7 @@ class Matching:
                 kernel=site.kernel,
                 kind=site.kind,
                 code_line=site.line,
-                sources=_lines.sources(found),
+                sources=source_lines.sources(found),
                 nodes=tuple(nodes),
             )
             for site, found, nodes in zip(self._sites, parts, self._nodes, strict=True)

@@ -7,9 +7,9 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._model import Compile, GraphBreak
-from .._recording.compiles import Context
-from .._stack import function_name
+from .._format.model import Compile, GraphBreak
+from .._parsing.compiles import Context
+from .._parsing.stacks import function_name
 
 _RECOMPILE_ID = re.compile(r".*\d_[1-9]\d*(\.\d+)?")
 _RESUMED_AT = re.compile(r"torch_dynamo_resume_in_.+_at_(\d{1,9})")

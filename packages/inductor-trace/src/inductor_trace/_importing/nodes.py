@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .. import _lines, _operators, _printed_graph
-from .._model import Frame, Node, Origin
-from .._printed_graph import Statement
+from .._format.model import Frame, Node, Origin
+from .._parsing import operators, printed_graph, source_lines
+from .._parsing.printed_graph import Statement
 
 _TARGET = re.compile(r"([\w.]+)\((.*)\)")
 _ITEM = re.compile(r"\w+\[\d+\]")
@@ -32,7 +32,7 @@ class Nodes:
         self.statements: list[Statement] = []
         """Those that name a source line."""
         moved = _places_by_code(pre_grad) if cached else {}
-        for graph in _printed_graph.parse(text):
+        for graph in printed_graph.parse(text):
             prefix = f"{graph.path}." if graph.path else ""
             for statement in graph.statements:
                 name = prefix + statement.name
@@ -47,7 +47,7 @@ class Nodes:
                 frame = statement.frame or next(filter(None, frames), None)
                 self.origins[name] = Origin((frame,), pre_grad=earlier) if frame else None
                 self._add(name, prefix, statement)
-        _lines.borrow(
+        source_lines.borrow(
             self.origins,
             list(self.nodes),
             lambda name: self.nodes[name].inputs,
@@ -64,7 +64,7 @@ class Nodes:
             op,
             value[0] if value else "",
             tuple(prefix + n for n in local),
-            arguments=_operators.arguments(text, local),
+            arguments=operators.arguments(text, local),
         )
         self.nodes[name], self.users[name] = node, []
         for source in node.inputs:

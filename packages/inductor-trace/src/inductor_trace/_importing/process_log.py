@@ -11,14 +11,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .. import _folder
-from .._model import Compile, Frame, Process
-from .._printed_graph import Statement
-from .._recording.compiles import AOT_SPAN, Compiles
-from .._recording.writer import Writer
-from .compile_log import CompileLog, Shelf, makes_graph
+from .._format import layout
+from .._format.model import Compile, Frame, Process
+from .._format.writer import Writer
+from .._parsing.compiles import AOT_SPAN, Compiles
+from .._parsing.printed_graph import Statement
+from .compile_log import CompileLog, makes_graph
+from .extra_records import Shelf
 from .metrics import Metrics, fill_in
-from .records import Record, kind_of, loose_json
+from .reader import Record, kind_of, loose_json
 
 _FRAME_ID = re.compile(r"!?\d{1,9}(/\d{1,9}){0,2}")
 _FILE_NUMBER = re.compile(r'"filename": (\d{1,9})\b')
@@ -121,7 +122,7 @@ class ProcessLog:
             earlier.close()
         if self._writer is None:
             self._writer = Writer(self._folder, self._process, self._rank, sources=False)
-            self._shelf = Shelf(self._folder / _folder.PROCESSES / f"{self._process.name}-records")
+            self._shelf = Shelf(self._folder / layout.PROCESSES / f"{self._process.name}-records")
             for kind, text in self._loose:
                 self._shelf.add_payload(kind, text)
         context = self._compiles.begin(span, frame_id, None)

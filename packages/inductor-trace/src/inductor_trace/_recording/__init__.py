@@ -1,1 +1,1 @@
-"""The parts of recording that need no torch."""
+"""Record the compiles of a running program. Only the two subfolders use torch's private names."""

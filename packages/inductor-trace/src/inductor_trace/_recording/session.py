@@ -17,13 +17,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .._common.files import replacing, write_atomic
-from .._folder import Options
-from .._model import Frame, Gap, Graph, Process
-from .._phases import RECORDING, PhaseClock
-from .._reasons import one_line
-from .compiles import Compiles, Context
-from .facts import Facts, artifact_files, placed
-from .writer import Writer
+from .._format.folder import Options
+from .._format.graph_files import Facts, artifact_files, placed
+from .._format.model import Frame, Gap, Graph, Process
+from .._format.writer import Writer
+from .._parsing.compiles import Compiles, Context
+from .._parsing.messages import one_line
+from .._parsing.phases import RECORDING, PhaseClock
 
 _UNKNOWN_CALLER = Frame("<torch.nn>", 0, "")
 

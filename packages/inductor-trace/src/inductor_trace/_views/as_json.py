@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from .._model import Call, Graph, Trace
-from .._ranks import Ranks
-from .advice import findings
-from .totals import Total, Totals, compile_phases
+from .._analysis.findings import findings
+from .._analysis.ranks import Ranks
+from .._analysis.totals import Total, Totals, compile_phases
+from .._format.model import Call, Graph, Trace
 
 # Bulky, and only of use for drawing. They are in each graph's graph.json.
 _LEFT_OUT = ("steps", "nodes", "origins")

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import graphviz
 
 from .._common.text import plain
-from .._model import Call, Graph, Node, Source, Step
-from .._operators import is_view
-from . import words
-from .words import Places
+from .._format import words
+from .._format.model import Call, Graph, Node, Source, Step
+from .._format.places import Places
+from .._parsing.operators import is_view
 
 SCHEDULER, FX = "graph_diagram", "orig_fx_graph_diagram"
 

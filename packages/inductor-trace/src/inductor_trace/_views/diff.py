@@ -9,9 +9,9 @@ from importlib import resources
 import jinja2
 from rich.text import Text
 
+from .._analysis.diff.model import Change, Diff, Line
 from .._common.text import plain
-from .._comparing.model import Change, Diff, Line
-from . import words
+from .._format import words
 from .screen import Screen
 
 _CHANGES, _LINES, _NOTES = 20, 3, 3

@@ -10,14 +10,15 @@ from pathlib import Path
 import graphviz
 from filelock import FileLock
 
-from .. import _folder
+from .._analysis.ranks import Ranks
 from .._common.files import write_atomic
-from .._load import load
-from .._ranks import Ranks
+from .._format import layout, storage
+from .._format.folder import read_manifest
+from .._format.load import load
+from .._format.places import Places
 from . import diagrams
 from .diagrams import Part
 from .report import Drawing, render_report
-from .words import Places
 
 _CALLS_DRAWN_ON_IMPORT = 200
 _NO_DOT = "Graphviz's dot program is not installed, so the diagrams are only written as .dot files"
@@ -25,7 +26,7 @@ _NO_DOT = "Graphviz's dot program is not installed, so the diagrams are only wri
 
 def write_views(folder: Path, everything: bool = False) -> list[str]:
     """Return what the user should be told. `everything` includes views that were left out."""
-    manifest = _folder.read_manifest(folder)
+    manifest = read_manifest(folder)
     skip = frozenset() if everything else manifest.options.skip
     # Not the folder's own lock: a rank that starts late must not wait for another's layout.
     with FileLock(folder / ".views.lock"):
@@ -48,17 +49,17 @@ def write_views(folder: Path, everything: bool = False) -> list[str]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             drawings = list(pool.map(lambda item: _draw(folder, *item), parts))
         if "report" not in skip:
-            write_atomic(folder / _folder.REPORT, render_report(ranks, folder, places, drawings))
+            write_atomic(folder / layout.REPORT, render_report(ranks, folder, places, drawings))
     return [*notes, *dict.fromkeys(drawing.problem for drawing in drawings if drawing.problem)]
 
 
 def _draw(folder: Path, graph_id: str, part: Part) -> Drawing:
-    dot_file = folder / _folder.GRAPHS / graph_id / f"{part.stem}.dot"
+    dot_file = folder / layout.GRAPHS / graph_id / f"{part.stem}.dot"
     svg_file = dot_file.with_suffix(".svg")
-    if _folder.read_text(dot_file) != part.source:
+    if storage.read_text(dot_file) != part.source:
         svg_file.unlink(missing_ok=True)
         write_atomic(dot_file, part.source)
-    if svg := _folder.read_text(svg_file):
+    if svg := storage.read_text(svg_file):
         return Drawing(graph_id, part, svg)
     if shutil.which("dot") is None:
         return Drawing(graph_id, part, problem=_NO_DOT)

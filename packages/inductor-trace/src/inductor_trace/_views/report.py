@@ -18,15 +18,14 @@ from typing import Any
 
 import jinja2
 
-from .. import _folder
-from .._model import Call, Compile, Graph, Source
-from .._ranks import Ranks
-from . import words
-from .advice import findings
+from .._analysis.findings import findings
+from .._analysis.ranks import Ranks
+from .._analysis.totals import Total, Totals, compile_phases
+from .._format import layout, storage, words
+from .._format.model import Call, Compile, Graph, Source
+from .._format.places import Places
 from .diagrams import STYLES, Part
 from .terminal import missing_part
-from .totals import Total, Totals, compile_phases
-from .words import Places
 
 _SCRIPTS = (
     "dom.js",
@@ -52,7 +51,7 @@ def render_report(ranks: Ranks, folder: Path, places: Places, drawings: Sequence
     data = _Data(ranks, folder, places)
     blobs: dict[str, object] = {"trace": data.overview(drawings)}
     for index, graph in enumerate(trace.graphs):
-        blobs[f"graph-{index}"] = data.listings(graph, folder / _folder.GRAPHS / graph.id)
+        blobs[f"graph-{index}"] = data.listings(graph, folder / layout.GRAPHS / graph.id)
     for index, drawing in enumerate(drawings):
         if drawing.svg:
             blobs[f"drawing-{index}"] = drawing.svg
@@ -71,7 +70,7 @@ def render_report(ranks: Ranks, folder: Path, places: Places, drawings: Sequence
 
 
 def _pack(value: object) -> str:
-    return base64.b64encode(gzip.compress(_folder.encode(value), 6, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(storage.encode(value), 6, mtime=0)).decode()
 
 
 class _Data:
@@ -141,8 +140,8 @@ class _Data:
 
     def listings(self, graph: Graph, folder: Path) -> dict[str, Any]:
         return {
-            "graph": _folder.read_text(folder / "fx_graph_transformed.py"),
-            "code": _folder.read_text(folder / graph.code_file),
+            "graph": storage.read_text(folder / "fx_graph_transformed.py"),
+            "code": storage.read_text(folder / graph.code_file),
             "stacks": [[(self._files[f.file], f.line) for f in o.stack] for o in graph.origins],
             "origins": {node.name: node.origins for node in graph.nodes},
             "calls": [call.nodes for call in graph.calls],
@@ -150,8 +149,8 @@ class _Data:
 
     def _files_of(self, compile: Compile) -> list[str]:
         """Links to these work while the page lies in its folder."""
-        folders = [self._folder / _folder.COMPILES / compile.id]
-        folders += [self._folder / _folder.GRAPHS / name for name in compile.graphs]
+        folders = [self._folder / layout.COMPILES / compile.id]
+        folders += [self._folder / layout.GRAPHS / name for name in compile.graphs]
         files = (file for folder in folders for file in sorted(folder.rglob("*")))
         kept = (file for file in files if file.is_file() and file.suffix not in (".dot", ".svg"))
         return [file.relative_to(self._folder).as_posix() for file in kept]

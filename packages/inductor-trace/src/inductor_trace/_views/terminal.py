@@ -10,14 +10,15 @@ from typing import Any
 
 from rich.text import Text
 
+from .._analysis.findings import findings
+from .._analysis.ranks import Ranks
+from .._analysis.totals import Total, Totals, compile_phases
 from .._common.text import plain
-from .._folder import REPORT
-from .._model import Call, Graph, Source, Trace, Unfused
-from .._ranks import Ranks
-from . import words
-from .advice import findings
+from .._format import words
+from .._format.layout import REPORT
+from .._format.model import Call, Graph, Source, Trace, Unfused
+from .._format.places import Places
 from .screen import Screen
-from .totals import Total, Totals, compile_phases
 
 _FINDINGS, _KERNELS, _LINES, _MODULES, _PAIRS, _GAPS, _CALLS = 3, 5, 4, 3, 2, 3, 12
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "cost": "bold"}
@@ -30,7 +31,7 @@ class Terminal(Screen):
         self._ranks, self._named = Ranks(trace), named
         self.trace = self._ranks.once
         self._totals = Totals(self.trace)
-        self._places = words.Places(trace, folder)
+        self._places = Places(trace, folder)
 
     def summary(self) -> None:
         self._overview()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import _folder
-from .._folder import Span
-from .._model import Graph, Trace
+from .._format import layout, storage
+from .._format.model import Graph, Trace
+from .._format.times import Span
 
 Event = dict[str, Any]
 
@@ -16,8 +16,8 @@ Event = dict[str, Any]
 def chrome_trace(trace: Trace, folder: Path) -> dict[str, Any]:
     """Each rank is a process, with a track for each compile and one for each timed graph."""
     spans = {}
-    for file in sorted((folder / _folder.COMPILES).glob(f"*/{_folder.TIMELINE_FILE}")):
-        spans[file.parent.name] = _folder.read(file, list[Span])
+    for file in sorted((folder / layout.COMPILES).glob(f"*/{layout.TIMELINE_FILE}")):
+        spans[file.parent.name] = storage.read(file, list[Span])
     every = [span for found in spans.values() for span in found]
     zero = min((span.start for span in every), default=0.0)
     events: list[Event] = []

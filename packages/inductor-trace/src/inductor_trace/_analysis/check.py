@@ -1,0 +1,189 @@
+"""Gates for CI: fail when a trace is past a limit, or worse than a baseline."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from .._common.text import plain
+from .._format import words
+from .._format.archive import opened
+from .._format.load import load
+from .._format.model import Call, Trace
+from .._format.storage import TraceError
+from .diff.model import Change, Line
+from .diff.side import Side
+from .diff.traces import Event, compare
+from .ranks import Ranks
+
+_LINES_NAMED = 5
+
+
+class CheckError(AssertionError):
+    """A trace has failed a check. The message names each cause and its source line."""
+
+
+class Cause(Struct, frozen=True):
+    file: str | None
+    line: int | None
+    code: str
+    reason: str
+
+
+class Violation(Struct, frozen=True):
+    check: str
+    message: str
+    causes: tuple[Cause, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        for cause in self.causes:
+            place = f"{cause.file}:{cause.line or '?'}" if cause.file else "no source line"
+            lines += [f"  {place}: {cause.reason}", *filter(str.strip, [f"      {cause.code}"])]
+        return "\n".join(map(plain, lines))
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    max_graph_breaks: int | None = None
+    max_recompiles: int | None = None
+    max_kernels: int | None = None
+    against: Path | None = None
+    time_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_graph_breaks", "max_recompiles", "max_kernels", "time_threshold"):
+            limit = getattr(self, name)
+            if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+                raise TraceError(f"{name} must be a number of 0 or more, not {limit!r}")
+        if self.time_threshold is not None and self.against is None:
+            raise TraceError("a time threshold needs a baseline: give --against (against=)")
+
+
+def check(
+    folder: str | os.PathLike[str],
+    *,
+    max_graph_breaks: int | None = None,
+    max_recompiles: int | None = None,
+    max_kernels: int | None = None,
+    against: str | os.PathLike[str] | None = None,
+    time_threshold: float | None = None,
+) -> None:
+    """Raise `CheckError` if the trace in `folder` is past a limit on any rank.
+
+    A failed or unfinished compile always fails, and so does a trace with no compile.
+
+    Args:
+        max_kernels: The most kernel calls in all graphs together.
+        against: A trace to compare with. New graph breaks, recompiles and more kernels fail.
+        time_threshold: With `against`, the percentage by which a graph may be slower.
+    """
+    limits = Limits(
+        max_graph_breaks=max_graph_breaks,
+        max_recompiles=max_recompiles,
+        max_kernels=max_kernels,
+        against=None if against is None else Path(against),
+        time_threshold=time_threshold,
+    )
+    if found := violations(Path(folder), limits):
+        raise CheckError("\n".join(map(str, found)))
+
+
+def violations(path: Path, limits: Limits) -> list[Violation]:
+    with opened(path) as folder:
+        trace = load(folder)
+        side = Side(trace, folder)
+        found = [*_soundness(trace, side, limits), *_past_limits(trace, side, limits)]
+        if limits.against is not None:
+            with opened(limits.against) as earlier:
+                found += _regressions(Side(load(earlier), earlier), side, limits.time_threshold)
+    return found
+
+
+def _soundness(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
+    """A trace that lacks what is counted must not pass for a good one."""
+    if not trace.compiles:
+        yield Violation("complete", "Nothing was compiled, so there is nothing to check.")
+    if ending := words.ending(trace.exit_code):
+        yield Violation("complete", f"The trace is not whole: {ending}.")
+    counted = ["compile ", "compiles and graph breaks", "damaged record", "part of the program"]
+    if limits.max_kernels is not None or limits.against:
+        counted += ["kernel calls", "a graph"]
+    for gap in trace.gaps:
+        if any(part in gap.part for part in counted):
+            yield Violation("complete", f"The trace is not whole: {gap.part}: {gap.reason}")
+    if failures := side.trace.failures:
+        yield Violation(
+            "failures", words.counted(len(failures), "failed compile"), _causes(side, failures)
+        )
+    for difference in Ranks(trace).differences:
+        if difference.can_hang:
+            cause = _cause(side.lines(difference.file, difference.line), difference.reason)
+            yield Violation("collectives", difference.title, (cause,))
+
+
+def _past_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
+    ranks = sorted({compile.rank for compile in trace.compiles}) or [0]
+    recompiles = [
+        [c.recompile for c in trace.compiles if c.recompile and c.rank == r] for r in ranks
+    ]
+    events: list[tuple[str, int | None, Sequence[Event]]] = [
+        ("graph break", limits.max_graph_breaks, trace.graph_breaks),
+        ("recompile", limits.max_recompiles, max(recompiles, key=len)),
+    ]
+    for noun, limit, found in events:
+        if limit is not None and len(found) > limit:
+            message = f"{words.counted(len(found), noun)}; the limit is {limit}"
+            yield Violation(f"{noun}s".replace(" ", "_"), message, _causes(side, found))
+    calls = _most_calls(trace)
+    if limits.max_kernels is not None and len(calls) > limits.max_kernels:
+        counts = Counter((s.file, s.line) for call in calls for s in call.sources[:1])
+        causes = (
+            _cause(side.lines(*place), words.counted(count, "call"))
+            for place, count in counts.most_common(_LINES_NAMED)
+        )
+        message = f"{words.counted(len(calls), 'kernel call')}; the limit is {limits.max_kernels}"
+        yield Violation("kernels", message, tuple(causes))
+
+
+def _regressions(before: Side, after: Side, time_threshold: float | None) -> Iterator[Violation]:
+    diff = compare(before, after, time_threshold)
+
+    def causes(changes: list[Change]) -> tuple[Cause, ...]:
+        return tuple(_cause(c.lines_after, f"{c.title}: {c.detail}") for c in changes)
+
+    for subject in ("graph break", "recompile"):
+        if new := [c for c in diff.changes if (c.subject, c.how) == (subject, "added")]:
+            count = words.counted(sum(change.count for change in new), f"new {subject}")
+            yield Violation(f"{subject}s".replace(" ", "_"), count, causes(new))
+    old, now = (sum(len(graph.calls) for graph in side.trace.graphs) for side in (before, after))
+    if now > old:
+        kernels = [c for c in diff.changes if c.subject in ("kernel", "graph")]
+        grown = sorted(kernels, key=lambda c: c.count * (len(c.before) - len(c.after)))
+        grown = [change for change in grown if len(change.after) > len(change.before)]
+        message = f"{words.counted(now, 'kernel call')}; the baseline has {old}"
+        yield Violation("kernels", message, causes(grown[:_LINES_NAMED]))
+    if slower := [change for change in diff.changes if change.how == "slower"]:
+        yield Violation(
+            "time", f"Slower than the baseline by over {time_threshold:g}%", causes(slower)
+        )
+
+
+def _most_calls(trace: Trace) -> list[Call]:
+    calls: dict[int, list[Call]] = {}
+    for graph in trace.graphs:
+        calls.setdefault(graph.rank, []).extend(graph.calls)
+    return max(calls.values(), key=len, default=[])
+
+
+def _causes(side: Side, events: Sequence[Event]) -> tuple[Cause, ...]:
+    return tuple(dict.fromkeys(_cause(side.lines(e.file, e.line), e.reason) for e in events))
+
+
+def _cause(lines: Sequence[Line], reason: str) -> Cause:
+    if not lines:
+        return Cause(None, None, "", reason)
+    return Cause(lines[0].file, lines[0].line, lines[0].code, reason)

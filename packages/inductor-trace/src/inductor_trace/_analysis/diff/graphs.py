@@ -1,0 +1,205 @@
+"""What differs between two graphs: in their operators, in their kernels, and in time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cached_property
+
+from ..._format.model import Call, Graph, Node
+from ..._parsing.kernel_calls import unnumbered
+from ..._parsing.operators import is_view, short_name
+from .. import signatures
+from .model import Change, GraphTime, How, Line, LineTime
+from .pairing import pair
+from .side import Side, code_of
+
+_MOVERS = 3
+
+
+@dataclass(eq=False)
+class Placed:
+    """A graph with its trace."""
+
+    side: Side
+    graph: Graph
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.graph.nodes}
+
+    @cached_property
+    def wiring(self) -> dict[str, int]:
+        return signatures.wiring(self.graph)
+
+    @cached_property
+    def _loops(self) -> Counter[int]:
+        calls = self.graph.calls
+        return Counter(calls[s.call].code_line for s in self.graph.steps if s.call is not None)
+
+    def loops(self, calls: Sequence[Call]) -> int:
+        """One C++ kernel holds all the loops between two library calls, fused or not."""
+        return sum(self._loops[call.code_line] if call.kind == "cpp" else 1 for call in calls)
+
+    def lines(self, nodes: Sequence[Node]) -> tuple[Line, ...]:
+        working = [node for node in nodes if not is_view(node.op)]
+        return self.side.lines_of_nodes(self.graph, working or nodes)
+
+    def nodes_of(self, calls: Sequence[Call]) -> list[Node]:
+        names = dict.fromkeys(name for call in calls for name in call.nodes)
+        return [self.nodes[name] for name in names if name in self.nodes]
+
+
+def changes(before: Placed, after: Placed) -> Iterator[Change]:
+    gone, new = _unpaired_operators(before, after)
+    told: tuple[set[str], set[str]] = set(), set()
+    for old_calls, new_calls in _unpaired_calls(before, after):
+        old_nodes = [node for node in before.nodes_of(old_calls) if node.name in gone]
+        new_nodes = [node for node in after.nodes_of(new_calls) if node.name in new]
+        told[0].update(node.name for node in old_nodes)
+        told[1].update(node.name for node in new_nodes)
+        is_work = bool(old_nodes or new_nodes)
+        how: How = "changed" if is_work else "fused otherwise"
+        if not (old_calls and new_calls) and (is_work or gone or new or not before.nodes):
+            how = "added" if new_calls else "removed"
+        counts = f"{len(old_calls)} -> {len(new_calls)} calls"
+        if len(old_calls) == len(new_calls) and before.graph.steps and after.graph.steps:
+            counts = f"{before.loops(old_calls)} -> {after.loops(new_calls)} loops"
+        yield Change(
+            subject="kernel",
+            how=how,
+            detail=_operators(old_nodes, new_nodes) or counts,
+            graph=after.graph.id,
+            before=tuple(unnumbered(call.kernel) for call in old_calls),
+            after=tuple(unnumbered(call.kernel) for call in new_calls),
+            lines_before=before.lines(old_nodes)
+            if is_work
+            else before.side.lines_of_calls(old_calls),
+            lines_after=after.lines(new_nodes) if is_work else after.side.lines_of_calls(new_calls),
+        )
+    old_nodes = [node for node in gone.values() if node.name not in told[0]]
+    new_nodes = [node for node in new.values() if node.name not in told[1]]
+    # Views and saved inputs come and go with the work around them, which is told of already.
+    if any(told) and all(is_view(node.op) for node in (*old_nodes, *new_nodes)):
+        return
+    detail = _operators(old_nodes, new_nodes)
+    if not (gone or new) and before.nodes and after.nodes:
+        old_nodes, new_nodes = _rewired(before, after), _rewired(after, before)
+        detail = "the same operators, on other operands"
+    if old_nodes or new_nodes:
+        yield Change(
+            subject="operators",
+            how="changed",
+            detail=detail,
+            graph=after.graph.id,
+            lines_before=before.lines(old_nodes),
+            lines_after=after.lines(new_nodes),
+        )
+    elif reordered := _reordered(before.graph.calls, after.graph.calls):
+        yield Change(
+            subject="kernel",
+            how="reordered",
+            detail=f"{reordered[1].kernel} now runs where {reordered[0].kernel} did",
+            graph=after.graph.id,
+            lines_before=before.side.lines_of_calls(reordered[:1]),
+            lines_after=after.side.lines_of_calls(reordered[1:]),
+        )
+
+
+def time(before: Placed, after: Placed) -> GraphTime | None:
+    """None unless both were timed."""
+    if not all(placed.graph.runs and placed.graph.total_us for placed in (before, after)):
+        return None
+    lines: dict[Hashable, Line] = {}
+    times: list[dict[Hashable, float]] = []
+    for placed in (before, after):
+        times.append({})
+        for call in placed.graph.calls:
+            for source in call.sources:
+                (line,) = placed.side.lines(source.file, source.line)
+                key = code_of([line])[0] or line.name
+                lines[key] = line
+                part = source.share * call.total_us / placed.graph.runs
+                times[-1][key] = times[-1].get(key, 0.0) + part
+    moved = [LineTime(line, *(t.get(key, 0.0) for t in times)) for key, line in lines.items()]
+    totals = [placed.graph.total_us / placed.graph.runs for placed in (before, after)]
+    # Those that moved the way that the whole did.
+    moved.sort(key=lambda item: item.after_us - item.before_us, reverse=totals[1] > totals[0])
+    return GraphTime(after.graph.id, totals[0], totals[1], tuple(moved[:_MOVERS]))
+
+
+def _unpaired_operators(before: Placed, after: Placed) -> tuple[dict[str, Node], dict[str, Node]]:
+    if not (before.nodes and after.nodes):
+        return {}, {}
+    # Of several equal operators, the one to blame is on the line whose text has changed.
+    _, gone, new = pair(
+        [(before, node) for node in before.graph.nodes],
+        [(after, node) for node in after.graph.nodes],
+        lambda item: (signatures.operator(item[1]), code_of(item[0].lines([item[1]]))),
+        lambda item: signatures.operator(item[1]),
+    )
+    return {node.name: node for _, node in gone}, {node.name: node for _, node in new}
+
+
+def _unpaired_calls(before: Placed, after: Placed) -> Iterator[tuple[list[Call], list[Call]]]:
+    """Stretches of calls that only one has, each with what the other has in its place."""
+    # What a log tells of a call's nodes is too rough to compare by.
+    by_nodes = not (before.side.trace.imported or after.side.trace.imported)
+
+    def likeness(placed: Placed, call: Call) -> Hashable:
+        nodes = (node for node in placed.nodes_of([call]) if by_nodes and not is_view(node.op))
+        operators = tuple(sorted(map(signatures.operator, nodes)))
+        return signatures.kernel(call.kernel), operators, by_nodes and placed.loops([call])
+
+    old, new = ([likeness(p, call) for call in p.graph.calls] for p in (before, after))
+    if old == new:
+        return
+    blocks = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    spare = Counter(old) - Counter(new), Counter(new) - Counter(old)
+
+    def unpaired(side: int, placed: Placed, start: int, end: int) -> list[Call]:
+        """Those that have only moved are left out."""
+        calls = []
+        for key, call in zip(
+            (old, new)[side][start:end], placed.graph.calls[start:end], strict=True
+        ):
+            if spare[side][key] > 0:
+                spare[side][key] -= 1
+                calls.append(call)
+        return calls
+
+    for tag, old_start, old_end, new_start, new_end in blocks:
+        if tag == "equal":
+            continue
+        gone, come = unpaired(0, before, old_start, old_end), unpaired(1, after, new_start, new_end)
+        if [unnumbered(c.kernel) for c in gone] == [unnumbered(c.kernel) for c in come]:
+            yield from (([one], [other]) for one, other in zip(gone, come, strict=True))
+        else:
+            yield gone, come
+
+
+def _rewired(placed: Placed, other: Placed) -> list[Node]:
+    """The first nodes that are computed from something else than in `other`."""
+    known = set(other.wiring.values())
+    unknown = {name for name, number in placed.wiring.items() if number not in known}
+    return [n for n in placed.graph.nodes if n.name in unknown and unknown.isdisjoint(n.inputs)]
+
+
+def _reordered(old: Sequence[Call], new: Sequence[Call]) -> tuple[Call, Call] | None:
+    names = [[signatures.kernel(call.kernel) for call in calls] for calls in (old, new)]
+    if names[0] == names[1] or sorted(names[0]) != sorted(names[1]):
+        return None
+    return next((old[i], new[i]) for i in range(len(old)) if names[0][i] != names[1][i])
+
+
+def _operators(old: Sequence[Node], new: Sequence[Node]) -> str:
+    old, new = ([n for n in nodes if not is_view(n.op)] or nodes for nodes in (old, new))
+    names = [", ".join(dict.fromkeys(short_name(n.op) for n in nodes)) for nodes in (old, new)]
+    if not (old and new):
+        return f"+ {names[1]}" if new else f"- {names[0]}" if old else ""
+    if names[0] == names[1]:
+        field = "value" if old[0].value != new[0].value else "arguments"
+        names = [f"{short_name(n.op)} {getattr(n, field)}" for n in (old[0], new[0])]
+    return " -> ".join(names)

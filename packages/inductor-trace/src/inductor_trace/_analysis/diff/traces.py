@@ -1,0 +1,154 @@
+"""Compare two traces."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ..._format.model import Failure, Graph, GraphBreak, Recompile
+from ..._format.storage import TraceError
+from ..._format.words import counted, duration
+from .. import signatures
+from . import graphs
+from .graphs import Placed
+from .model import Change, Diff, GraphTime, How, Subject
+from .pairing import Pairing, pair
+from .side import Side, code_of
+
+# Two graphs of different functions are taken for one if they share this much of their operators.
+_ALIKE = 0.5
+
+Event = GraphBreak | Recompile | Failure
+
+
+def compare(before: Side, after: Side, time_threshold: float | None = None) -> Diff:
+    """A graph's time counts as changed if it has moved by more than `time_threshold` percent."""
+    pairs, gone, new = _pair_graphs(before, after)
+    changes = [
+        *_events("failure", before, after, before.trace.failures, after.trace.failures),
+        *_events("graph break", before, after, before.trace.graph_breaks, after.trace.graph_breaks),
+        *_events("recompile", before, after, before.trace.recompiles, after.trace.recompiles),
+        *dict.fromkeys(_settings(before, after, pairs)),
+        *(_whole_graph(placed, "removed") for placed in gone),
+        *(_whole_graph(placed, "added") for placed in new),
+        *(change for both in pairs for change in graphs.changes(*both)),
+    ]
+    times = [time for both in pairs if (time := graphs.time(*both))]
+    notes = [
+        f"{name} trace lacks {gap.part}: {gap.reason}"
+        for name, side in (("The first", before), ("The second", after))
+        for gap in side.trace.gaps
+    ]
+    if time_threshold is not None:
+        if not times and pairs:
+            raise TraceError("a time threshold needs two traces that were recorded with --profile")
+        changes += [_time(time) for time in times if abs(time.percent) > time_threshold]
+    return Diff(_grouped(changes), tuple(times), tuple(notes))
+
+
+def compare_graphs(before: Side, one: Graph, after: Side, other: Graph) -> Diff:
+    both = Placed(before, one), Placed(after, other)
+    return Diff(_grouped(graphs.changes(*both)), tuple(filter(None, [graphs.time(*both)])), ())
+
+
+def _pair_graphs(before: Side, after: Side) -> Pairing[Placed]:
+    def function(placed: Placed) -> Hashable:
+        compile = placed.side.compile_of(placed.graph)
+        return placed.graph.kind, compile.function
+
+    def kernels(placed: Placed) -> Hashable:
+        return function(placed), tuple(signatures.kernel(c.kernel) for c in placed.graph.calls)
+
+    old, new = ([Placed(side, graph) for graph in side.trace.graphs] for side in (before, after))
+    pairs, old, new = pair(old, new, lambda placed: signatures.signature(placed.graph), kernels)
+    counts = {placed: Counter(node.op for node in placed.graph.nodes) for placed in (*old, *new)}
+
+    def likeness(one: Placed, other: Placed) -> float:
+        shared = (counts[one] & counts[other]).total()
+        whole = max(counts[one].total(), counts[other].total(), 1)
+        return shared / whole + _ALIKE * (function(one) == function(other))
+
+    scored = [(likeness(a, b), a, b) for a in old for b in new if a.graph.kind == b.graph.kind]
+    for score, one, other in sorted(scored, key=lambda item: -item[0]):
+        if score >= _ALIKE and one in old and other in new:
+            pairs.append((one, other))
+            old.remove(one)
+            new.remove(other)
+    order = {graph.id: index for index, graph in enumerate(after.trace.graphs)}
+    return Pairing(sorted(pairs, key=lambda both: order[both[1].graph.id]), old, new)
+
+
+def _events(
+    subject: Subject, before: Side, after: Side, old: Sequence[Event], new: Sequence[Event]
+) -> Iterator[Change]:
+    sides = [[(side, event) for event in events] for side, events in ((before, old), (after, new))]
+    # Without a line's text, an event that has moved cannot be told from another of its kind.
+    has_code = all(any(code_of(s.lines(e.file, e.line))) for found in sides for s, e in found)
+
+    def likeness(item: tuple[Side, Event]) -> Hashable:
+        side, event = item
+        code = code_of(side.lines(event.file, event.line)) if has_code else None
+        return signatures.message(event.reason), code
+
+    _, gone, come = pair(sides[0], sides[1], likeness)
+    for _, event in come:
+        lines = after.lines(event.file, event.line)
+        yield Change(subject=subject, how="added", detail=event.reason, lines_after=lines)
+    for _, event in gone:
+        lines = before.lines(event.file, event.line)
+        yield Change(subject=subject, how="removed", detail=event.reason, lines_before=lines)
+
+
+def _settings(
+    before: Side, after: Side, pairs: Iterable[tuple[Placed, Placed]]
+) -> Iterator[Change]:
+    def about(side: Side) -> dict[str, str]:
+        versions = sorted({process.torch for process in side.trace.processes if process.torch})
+        return {"ranks": str(side.ranks or 1)} | (
+            {"torch": ", ".join(versions)} if versions else {}
+        )
+
+    def in_force(placed: Placed) -> dict[str, str]:
+        return placed.side.settings(placed.graph.compile_id) | placed.graph.settings
+
+    yield from setting_changes(about(before), about(after))
+    for one, other in pairs:
+        yield from setting_changes(in_force(one), in_force(other))
+
+
+def setting_changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Change]:
+    for name, value in new.items():
+        if name in old and signatures.value(old[name]) != signatures.value(value):
+            yield Change(
+                subject="setting", how="changed", detail=name, before=(old[name],), after=(value,)
+            )
+
+
+def _whole_graph(placed: Placed, how: How) -> Change:
+    side, graph = placed.side, placed.graph
+    compile = side.compile_of(graph)
+    lines = side.lines_of_calls(graph.calls)[:3] or side.lines(compile.file, compile.line)
+    kernels = tuple(call.kernel for call in graph.calls)
+    detail = f"{counted(len(kernels), 'call')} of {compile.function or graph.id}"
+    change = Change(subject="graph", how=how, detail=detail, graph=graph.id)
+    if how == "added":
+        return replace(change, after=kernels, lines_after=lines)
+    return replace(change, before=kernels, lines_before=lines)
+
+
+def _time(time: GraphTime) -> Change:
+    return Change(
+        subject="time",
+        how="slower" if time.percent > 0 else "faster",
+        detail=f"{time.percent:+.0f}% a run",
+        graph=time.graph,
+        before=(duration(time.before_us),),
+        after=(duration(time.after_us),),
+        lines_after=tuple(item.line for item in time.lines[:1]),
+    )
+
+
+def _grouped(changes: Iterable[Change]) -> tuple[Change, ...]:
+    return tuple(replace(change, count=count) for change, count in Counter(changes).items())

@@ -1,0 +1,1 @@
+"""The typed trace, and how it is stored in a folder."""

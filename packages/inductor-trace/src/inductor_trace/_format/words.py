@@ -1,0 +1,45 @@
+"""How numbers and places are written in every view."""
+
+from __future__ import annotations
+
+import signal
+
+
+def duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= size:
+            return f"{_digits(microseconds / size)} {unit}"
+    return f"{_digits(microseconds)} us"
+
+
+def size(count: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{_digits(count / factor)} {unit}"
+    return f"{count:.0f} B"
+
+
+def _digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def clip(text: str, width: int) -> str:
+    """Shorten in the middle, since the end of a kernel's name tells it from the others."""
+    return text if len(text) <= width else f"{text[: width - 7]}…{text[-6:]}"
+
+
+def ending(exit_code: int | None) -> str | None:
+    """How the program ended, if not well."""
+    if not exit_code:
+        return None
+    if exit_code > 0:
+        return f"the program exited with code {exit_code}"
+    return f"the program was killed by signal {-exit_code} ({_signal_name(-exit_code)})"
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), "unknown")

@@ -1,0 +1,85 @@
+"""Turn Dynamo's messages on graph breaks, recompiles and failures into a reason and a line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._format.model import Compile, Failure, Frame, GraphBreak, Recompile
+from .stacks import parse_frames, user_frames
+
+_HEADLINE = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.+)", re.MULTILINE)
+_EMPTY_HINTS = ("Please report an issue", "This graph break is fundamental", "This is likely to be")
+_MAX_DETAILS = 20_000
+
+
+def graph_break(text: str) -> GraphBreak:
+    message = text.split("\nTraceback (most recent call last)")[0].removesuffix("NoneType: None\n")
+    explanation, _, stack = message.partition("User code traceback:")
+    place: tuple[str | None, int | None] = (None, None)
+    if frames := user_frames(parse_frames(stack)):
+        place = frames[-1].file, frames[-1].line
+    elif match := re.search(r"in user code at (.+):(\d+)", explanation):
+        place = match[1], int(match[2])
+    own_part = explanation.split("*** While handling")[0]
+    hints = re.findall(r"^\s+Hint: (.+)", own_part, re.MULTILINE)
+    return GraphBreak(
+        reason=_headline(explanation.partition("Graph Break Reason: ")[2] or explanation),
+        file=place[0],
+        line=place[1],
+        details=explanation.strip()[:_MAX_DETAILS],
+        hints=tuple(hint for hint in hints if not hint.startswith(_EMPTY_HINTS)),
+    )
+
+
+def recompile(compile: Compile, guards: Sequence[str], caller: Frame | None) -> Recompile:
+    """`guards` has one failure for each earlier compile, the most recently used first."""
+    first = guards[0] if guards else "Dynamo gave no reason"
+    frames = user_frames(parse_frames(first))
+    frame = frames[-1] if frames else caller
+    return Recompile(
+        reason=_guard(first),
+        file=frame.file if frame else compile.file,
+        line=frame.line if frame else compile.line,
+        function=compile.function,
+        compile_id=compile.id,
+        guards=tuple(_guard(guard) for guard in guards),
+    )
+
+
+def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) -> Failure:
+    message = str(metrics.get("fail_reason") or "")
+    place = metrics.get("fail_user_frame_filename"), metrics.get("fail_user_frame_lineno")
+    frames = user_frames(parse_frames(message.partition("from user code:")[2]))
+    if frame := blamed or (frames[-1] if frames else None):
+        place = frame.file, frame.line
+    elif not place[0]:
+        place = compile.file, compile.line
+    return Failure(
+        reason=_headline(message),
+        file=place[0],
+        line=place[1],
+        error=str(metrics["fail_type"]).removeprefix("<class '").removesuffix("'>").split(".")[-1],
+        compile_id=compile.id,
+        details=message[:_MAX_DETAILS],
+    )
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".split("\n")[0]
+
+
+def _guard(text: str) -> str:
+    line = re.sub(r"^!?[\d/]+: ", "", text.split("\n")[0])
+    return re.split(r"\s{2,}# ", line)[0].strip()
+
+
+def _headline(message: str) -> str:
+    if match := _HEADLINE.search(message):
+        return f"{match[1].strip()}: {match[2].strip()}"
+    lines = [line.strip() for line in message.splitlines() if line.strip()] or ["no reason given"]
+    if compiler_error := re.search(r"^.+?:\d+:\d+: (?:fatal )?error: (.+)", message, re.MULTILINE):
+        return f"{lines[0]}: {compiler_error[1]}"
+    # As in "backend='inductor' raised:", where the cause is on the next line.
+    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]

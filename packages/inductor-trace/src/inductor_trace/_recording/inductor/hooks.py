@@ -1,0 +1,369 @@
+"""Every place where torch is wrapped while recording. Each hook returns what torch returned."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._common.torch_version import check_torch
+from ..._format.folder import Options
+from ..._format.graph_files import Facts
+from ..._format.layout import REPLAY_FILE
+from ..._format.model import CallKind, Gap, Graph, GraphKind
+from ..launch import number_in_environment
+from ..patches import WRAPPER_CODE, Patches
+from ..session import Session
+from ..timing.timer import Timing
+from . import events, origins, replay_data
+from .autotuning import describe_round
+from .cache import code_version
+from .collector import Build
+from .logs import LogTap
+from .schedule import extern_work, generated_work
+
+check_torch("inductor-trace")
+
+Original = Callable[..., Any]
+
+# Set on a compiled graph, and so pickled into Inductor's cache with it.
+_FACTS = "_inductor_trace_facts"
+_CALLS, _LINES, _CACHE = "kernel calls", "source lines", "graphs from the cache"
+_INPUTS = "input tensors"
+
+
+class _Thread(threading.local):
+    build: Build | None = None
+    printing_ir = False
+
+
+class Recorder:
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.folder, self._options = folder, options
+        self._thread = _Thread()
+        self._pid = -1
+        self._patches = Patches(self._gap)
+        self._logs: LogTap | None = None
+        self._unsaved: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    @property
+    def session(self) -> Session:
+        # A forked child inherits the hooks, but is a process of its own in the trace.
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._session = Session(self.folder, self._options, str(torch.__version__), _place)
+            self._timing = Timing(self._session)
+        return self._session
+
+    @property
+    def timing(self) -> Timing:
+        _ = self.session
+        return self._timing
+
+    def start(self) -> None:
+        _hide_from_dynamo()
+        self._patches = Patches(self._gap)
+        if "logs" not in self._options.skip:
+            self._logs = LogTap(self._patches, self._compiling, self._log)
+        for target, hook, part in self._hooks():
+            self._patches.wrap(f"torch.{target}", hook, part)
+
+    def stop(self) -> None:
+        self._patches.undo()
+        self.flush()
+
+    def pause_for(self, other: Path) -> None:
+        self.stop()
+        self._gap("part of the program", f"it was recorded into {other} instead")
+
+    def flush(self) -> None:
+        self.timing.flush()
+
+    def _hooks(self) -> list[tuple[str, Callable[..., Any], str]]:
+        def kernel(language: CallKind) -> Callable[..., Any]:
+            return functools.partial(self._generated_call, language)
+
+        def ir(name: str) -> Callable[..., Any]:
+            return functools.partial(self._print_ir, name)
+
+        hooks: list[tuple[str, Callable[..., Any], str]] = [
+            ("_logging._internal:trace_structured", self._record, "compiles and graph breaks"),
+            ("fx.node:Node.replace_all_uses_with", self._replace_node, _LINES),
+            ("_inductor.compile_fx:_recursive_joint_graph_passes", self._joint_passes, _LINES),
+            ("_inductor.compile_fx:fx_codegen_and_compile", self._compile_graph, "graphs"),
+            ("_inductor.codecache:FxGraphHashDetails.__init__", self._cache_key, _CACHE),
+            ("_inductor.codecache:FxGraphCache.cache_hit_post_compile", self._cache_hit, _CACHE),
+            ("_inductor.graph:GraphLowering.run_node", self._lower_node, _LINES),
+            ("_inductor.graph:GraphLowering.codegen", self._generate_code, _CALLS),
+            ("_inductor.scheduler:Scheduler.codegen", self._run_scheduler, _CALLS),
+            ("_inductor.scheduler:Scheduler.codegen_extern_call", self._extern_call, _CALLS),
+            ("_inductor.scheduler:BaseScheduling.codegen_comment", kernel("template"), _CALLS),
+            ("_inductor.codegen.cpp:CppScheduling.codegen_comment", kernel("cpp"), _CALLS),
+            ("_inductor.codegen.triton:TritonScheduling.codegen_comment", kernel("triton"), _CALLS),
+            ("_inductor.scheduler:WhyNoFuse.__call__", self._refuse_fusion, "fusion reasons"),
+            ("_inductor.scheduler:BaseSchedulerNode._debug_str_for_device", self._device_ir, "IR"),
+            ("_inductor.debug:log_ir_pre_fusion", ir("ir_pre_fusion"), "ir_pre_fusion"),
+            ("_inductor.debug:log_ir_post_fusion", ir("ir_post_fusion"), "ir_post_fusion"),
+            (
+                "_inductor.select_algorithm:AlgorithmSelectorCache.do_autotuning",
+                self._autotune,
+                "autotuning",
+            ),
+        ]
+        # Without these options, nothing is wrapped that runs when a compiled graph is called.
+        if self._options.save_inputs:
+            hooks.append(("_inductor.output_code:CompiledFxGraph.__call__", self._keep, _INPUTS))
+        if self._options.profile:
+            hooks += [
+                ("_inductor.output_code:CompiledFxGraph.__call__", self._run_graph, "kernel times"),
+                (
+                    "export.pt2_archive._package:AOTICompiledModel.__call__",
+                    self._run_package,
+                    "kernel times",
+                ),
+            ]
+        return [hook for hook in hooks if hook[2] not in self._options.skip]
+
+    def _gap(self, part: str, reason: str) -> None:
+        self.session.gap(part, reason)
+
+    def _compiling(self) -> bool:
+        return self.session.context is not None
+
+    def _log(self, file: str, line: str) -> None:
+        self.session.log(file, line)
+
+    @property
+    def _generating(self) -> Build | None:
+        build = self._thread.build
+        return build if build and build.generating else None
+
+    def _record(
+        self, emit: Original, name: str, metadata_fn: Callable[[], Any] = dict, **kwargs: Any
+    ) -> None:
+        emit(name, metadata_fn, **kwargs)
+        with self.session.guard("compiles and graph breaks"):
+            if self._logs:
+                self._logs.refresh()
+            payload = kwargs.get("payload_fn", lambda: None)
+            events.pass_on(self.session, self._thread.build, name, metadata_fn, payload)
+
+    def _replace_node(
+        self, replace_uses: Original, old: Any, replace_with: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_new = not getattr(replace_with, "users", None)
+        result = replace_uses(old, replace_with, *args, **kwargs)
+        if isinstance(replace_with, type(old)):
+            with self.session.guard(_LINES):
+                origins.inherit(old, replace_with, is_new)
+        return result
+
+    def _joint_passes(self, passes: Original, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.session.work(_LINES):
+            origins.stamp(gm)
+        return passes(gm, *args, **kwargs)
+
+    def _cache_key(self, init: Original, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        """Make a hit mean that the stored facts are true of this program, line numbers included."""
+        init(details, gm, *args, **kwargs)
+        places = os.urandom(16).hex()
+        with self.session.work(_CACHE):
+            places = "" if gm is None else origins.fingerprint(gm)
+        ranges = self._options.profile and torch._inductor.config.cpp_wrapper
+        details.inductor_trace = f"{places} {code_version()} {sorted(self._options.skip)} {ranges}"
+
+    def _cache_hit(self, load: Original, *args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        if (compiled := result[0]) is not None:
+            with self.session.work(_CACHE):
+                packed = getattr(compiled, _FACTS, None)
+                facts = Facts.unpack(packed) if packed else _facts_of_untraced(compiled)
+                self._add_graph(compiled, facts, compiled._fx_graph_cache_key or compiled.cache_key)
+        return result
+
+    def _compile_graph(self, compile_graph: Original, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, build = self._thread.build, None
+        with self.session.work("a graph"):
+            origins.stamp(gm)
+            build = Build(gm, _kind(kwargs), bool(_virtual().aot_compilation), self._options)
+            if "replay" not in self._options.skip:
+                with build.guard("what replay needs"):
+                    build.texts[REPLAY_FILE] = replay_data.describe(gm, kwargs)
+        self._thread.build = build
+        try:
+            compiled = compile_graph(gm, *args, **kwargs)
+        except Exception as error:
+            if build:
+                self._add_failed_graph(build, error)
+            raise
+        finally:
+            self._thread.build = outer
+        if build:
+            with self.session.work("a graph"):
+                facts = build.facts(failed=False)
+                if not facts.graph.aot:
+                    setattr(compiled, _FACTS, facts.pack())
+                self._add_graph(compiled, facts, None)
+        return compiled
+
+    def _add_graph(self, compiled: Any, facts: Facts, cache_key: str | None) -> None:
+        graph = self.session.add_graph(facts, cache_key)
+        if self._options.save_inputs and graph.aot:
+            self._gap(f"{_INPUTS} of {graph.id}", "those of an AOTInductor package are not saved")
+        elif self._options.save_inputs:
+            self._unsaved[id(compiled)] = weakref.ref(compiled), graph.id
+        if self._options.profile:
+            with self.session.guard(f"kernel times of {graph.id}"):
+                self.timing.watch(compiled, graph, facts, self._patches)
+
+    def _add_failed_graph(self, build: Build, error: Exception) -> None:
+        with self.session.work("a failed graph"):
+            facts = build.facts(failed=True)
+            self.session.add_graph(facts)
+            if context := self.session.context:
+                context.inductor_failed(error, build.blame(error, facts))
+
+    def _lower_node(self, run_node: Original, graph: Any, node: Any) -> Any:
+        if (build := self._thread.build) is None:
+            return run_node(graph, node)
+        try:
+            build.lowered[node] = value = run_node(graph, node)
+        except Exception:
+            if graph.module is build.gm:
+                build.failed_node = node
+            raise
+        return value
+
+    def _generate_code(self, generate: Original, graph: Any) -> Any:
+        if (build := self._thread.build) is None:
+            return generate(graph)
+        if hasattr(graph, "parent"):  # A branch or loop body: its code goes into its parent's.
+            return generate(graph)
+        outer = build.generating
+        own = build.generating = graph.module is build.gm and not graph.fx_wrapper
+        if own:
+            build.begin_code()
+        try:
+            result = generate(graph)
+        finally:
+            build.generating = outer
+        if own:
+            with self.session.work(_CALLS):
+                build.end_code(result[0], result[1], cpp=graph.cpp_wrapper)
+        return result
+
+    def _run_scheduler(self, generate: Original, scheduler: Any) -> Any:
+        result = generate(scheduler)
+        if build := self._generating:
+            with self.session.work(_LINES), build.guard("source lines and costs"):
+                build.read_scheduler(scheduler, _virtual().graph)
+        return result
+
+    def _extern_call(self, generate: Original, scheduler: Any, node: Any) -> Any:
+        if build := self._generating:
+            with build.guard(_CALLS):
+                if work := extern_work(node):
+                    build.mark(work, _virtual().graph.wrapper_code)
+        return generate(scheduler, node)
+
+    def _generated_call(
+        self,
+        language: CallKind,
+        comment: Original,
+        backend: Any,
+        node_schedule: Any,
+        kernel_name: str | None = None,
+    ) -> Any:
+        if build := self._generating:
+            with build.guard(_CALLS):
+                work = generated_work(node_schedule, kernel_name, language)
+                build.mark(work, _virtual().graph.wrapper_code)
+        return comment(backend, node_schedule, kernel_name)
+
+    def _refuse_fusion(self, log: Original, why: Any, reason: str, *args: Any) -> None:
+        log(why, reason, *args)
+        if build := self._generating:
+            with build.guard("fusion reasons"):
+                if hasattr(why, "name1"):
+                    pair = why.name1, why.name2
+                else:  # From torch 2.16.
+                    pair = why.node1.get_name(), why.node2.get_name()
+                build.refusals[pair] = reason % args if args else reason
+
+    def _print_ir(self, name: str, log: Original, nodes: Any) -> None:
+        log(nodes)
+        if build := self._generating:
+            self._thread.printing_ir = True
+            with self.session.work(name), build.guard(name):
+                text = "".join(f"{node.debug_str()}\n\n\n" for node in nodes)
+                build.texts[f"{name}.txt"] = build.texts.get(f"{name}.txt", "") + text
+            self._thread.printing_ir = False
+
+    def _device_ir(self, generate: Original, node: Any) -> Any:
+        # For a GPU, torch would generate each node's Triton code once more just to print it.
+        return [] if self._thread.printing_ir else generate(node)
+
+    def _autotune(
+        self, tune: Original, cache: Any, name: str, input_nodes: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        timings = tune(cache, name, input_nodes, *args, **kwargs)
+        if (build := self._thread.build) and timings:
+            with build.guard("autotuning"):
+                # Asked while lowering, so the node being lowered is the one that is tuned.
+                node = _virtual().graph.current_node if not build.generating else None
+                build.autotuning.append((describe_round(name, input_nodes, timings), node))
+        return timings
+
+    def _keep(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
+        """Save the inputs of a graph's first run."""
+        if (found := self._unsaved.pop(id(compiled), None)) and found[0]() is compiled:
+            with self.session.guard(f"{_INPUTS} of {found[1]}"):
+                replay_data.save_inputs(inputs, self.session.writer.graph_folder(found[1]))
+        return call(compiled, inputs)
+
+    def _run_graph(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
+        return self.timing.run_graph(call, compiled, inputs)
+
+    def _run_package(self, call: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.timing.run_package(call, model, *args, **kwargs)
+
+
+def _virtual() -> Any:
+    return sys.modules["torch._inductor.virtualized"].V
+
+
+def _kind(settings: dict[str, Any]) -> GraphKind:
+    if settings.get("is_backward"):
+        return "backward"
+    return "inference" if settings.get("is_inference") else "forward"
+
+
+def _place() -> tuple[int | None, int | None]:
+    """This process's rank, and the number of ranks."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return number_in_environment("RANK"), number_in_environment("WORLD_SIZE")
+
+
+def _facts_of_untraced(compiled: Any) -> Facts:
+    texts = {
+        "output_code.py": compiled.source_code,
+        "fx_graph_runnable.py": compiled.runnable_graph_str,
+        "fx_graph_transformed.py": compiled.inductor_post_grad_graph_str,
+    }
+    gap = Gap(_CALLS, "it was loaded ready-made, and had been compiled without tracing")
+    return Facts(Graph(kind=_kind(compiled.fx_kwargs)), texts, [gap])
+
+
+def _hide_from_dynamo() -> None:
+    """Dynamo skips torch's own frames, but would try to compile a hook that one of them calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(WRAPPER_CODE, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,84 @@
+"""Find kernel calls in Inductor's wrapper code.
+
+While the wrapper is generated, a marker comment goes before each call. The markers are taken out
+again before the code is built, so it is the same to the byte as without tracing.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+_TAG = "inductor-trace call"
+_MARKER = re.compile(rf"\s*(?:#|//) {_TAG} (\d+)")
+_CALLEE = re.compile(r"([A-Za-z_][\w.]*)\(")
+# What an operator's call looks like where the scheduler does not know its name.
+_OPERATOR = re.compile(
+    r"(extern_kernels|torch\.ops|aten|inductor_ops)\.[\w.]+|[\w.]+\.(run|copy_|set_|item)"
+    r"|call_\w*triton\w*|aoti_torch_(\w+_(cpu|cuda|xpu|mps)|cpu|cuda|xpu|mps)_\w+"
+    r"|aoti_torch_(copy_|item_\w+|index_put_out|scatter_\w+|proxy_executor_call_function)"
+    r"|aoti_torch_call_dispatcher|PyObject_CallObject"
+)
+_DISPATCHERS = ("aoti_torch_proxy_executor", "aoti_torch_call_dispatcher", "PyObject_CallObject")
+
+
+@dataclass(frozen=True)
+class Site:
+    line: int
+    """Counted from 1, in the code without markers."""
+    kernel: str
+
+
+def marker(comment: str, number: int) -> str:
+    return f"{comment} {_TAG} {number}"
+
+
+def strip_markers(code: str) -> tuple[list[str], dict[int, int], list[int]]:
+    """The other lines, the index of the line after each marker, and the markers' line numbers."""
+    kept: list[str] = []
+    starts: dict[int, int] = {}
+    removed = []
+    for number, line in enumerate(code.split("\n"), 1):
+        if _TAG in line and (match := _MARKER.fullmatch(line)):
+            starts[int(match[1])] = len(kept)
+            removed.append(number)
+        else:
+            kept.append(line)
+    return kept, starts, removed
+
+
+def find_sites(
+    lines: Sequence[str], starts: Mapping[int, int], names: Mapping[int, Sequence[str]]
+) -> dict[int, Site]:
+    """The call after each marker. `names` has what it may be called, its operator's name first."""
+    order = sorted(starts, key=starts.__getitem__)
+    ends = [*(starts[number] for number in order[1:]), len(lines)]
+    sites = {}
+    for number, end in zip(order, ends, strict=False):
+        if site := _find(lines, range(starts[number], end), names[number]):
+            sites[number] = site
+    return sites
+
+
+def _find(lines: Sequence[str], span: range, names: Sequence[str]) -> Site | None:
+    guess = None
+    for index in span:
+        if lines[index].lstrip().startswith(("#", "//")):
+            continue
+        for callee in _CALLEE.findall(lines[index]):
+            kernel = callee.removesuffix(".run").removeprefix("kernels.")
+            for name in (kernel, kernel.removeprefix("call_")):
+                if name in names:
+                    return Site(index + 1, name)
+            if guess is None and _OPERATOR.fullmatch(callee):
+                guess = Site(index + 1, _operator_name(kernel, names))
+    return guess
+
+
+def _operator_name(callee: str, names: Sequence[str]) -> str:
+    if callee.startswith(_DISPATCHERS) and names:
+        return names[0]
+    if method := re.fullmatch(r"(?!aten\.|torch\.)[\w.]+\.(copy_|set_|item)", callee):
+        return f"aten.{method[1]}"
+    return callee.removeprefix("call_")

@@ -1,0 +1,1 @@
+"""Time kernel calls, for `--profile`."""

@@ -1,0 +1,217 @@
+"""Time each kernel call in the program's own runs.
+
+A call from a Python wrapper on the CPU has ended when it returns, so a clock around it is enough.
+On an accelerator, and inside a C++ wrapper, each call gets a range that torch's profiler times.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import perf_counter_ns
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..._format.graph_files import Facts
+from ..._format.model import Graph
+from ..patches import Patches
+from ..session import Session
+from .cpp_ranges import RANGE_PREFIX
+from .probes import add_probes
+from .tally import Tally
+
+# The profiler takes milliseconds to start and to read, so it times only this many runs of a graph.
+PROFILED_RUNS = 20
+_PYTHON_RANGES = f"{RANGE_PREFIX}python:"
+_PART = "kernel times"
+
+Samples = list[tuple[int, float]]
+Probe = Callable[[int], AbstractContextManager[Any]]
+
+
+class _Stopwatch:
+    __slots__ = ("_call", "_samples", "_start")
+
+    def __init__(self, samples: Samples, call: int) -> None:
+        self._samples, self._call = samples, call
+
+    def __enter__(self) -> None:
+        self._start = perf_counter_ns()
+
+    def __exit__(self, *_: object) -> None:
+        end = perf_counter_ns()
+        self._samples.append((self._call, (end - self._start) / 1e3))
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.probe: Probe = nullcontext
+
+
+# Two graphs with the same code can share a module, so a probe must ask which one is running.
+_running = _Thread()
+
+
+def _probe(call: int) -> AbstractContextManager[Any]:
+    return _running.probe(call)
+
+
+@contextmanager
+def _probing(probe: Probe) -> Iterator[None]:
+    outer, _running.probe = _running.probe, probe
+    try:
+        yield
+    finally:
+        _running.probe = outer
+
+
+class _Package:
+    """A loaded AOTInductor package. Which graph it holds shows in its first timed run."""
+
+    runs = 0
+    tally: Tally | None = None
+
+
+class Timing:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._tallies: dict[str, Tally] = {}
+        self._graphs: dict[int, tuple[weakref.ref[Any], Tally]] = {}
+        self._packages: weakref.WeakKeyDictionary[Any, _Package] = weakref.WeakKeyDictionary()
+
+    def watch(self, compiled: Any, graph: Graph, facts: Facts, patches: Patches) -> None:
+        """Prepare to time `compiled`, which Inductor has just built or loaded."""
+        tally = self._tallies.setdefault(graph.id, Tally(graph, facts))
+        if graph.aot:
+            return
+        self._graphs[id(compiled)] = weakref.ref(compiled), tally
+        if graph.calls and facts.range_prefix is None:
+            lines = {call.code_line: number for number, call in enumerate(graph.calls)}
+            namespace = compiled.current_callable.__globals__
+            patches.on_undo(add_probes(namespace, compiled.source_code, lines, _probe))
+
+    def run_graph(self, call: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
+        known, tally = self._graphs.get(id(compiled), (None, None))
+        if known is None or tally is None or id(known()) != id(compiled):
+            self._session.gap(_PART, "a graph ran that was compiled before recording began")
+            return call(compiled, inputs)
+        sizes = self._sizes(tally, inputs)
+        devices = {device for device in tally.devices if device not in (None, "cpu")}
+        samples: Samples | None
+        if _has_clocks(tally):
+            clocked: Samples = []
+            samples = clocked
+            with _probing(lambda number: _Stopwatch(clocked, number)):
+                result = call(compiled, inputs)
+        elif devices and compiled.fx_kwargs.get("cudagraphs"):
+            reason = "CUDA graphs replay all its kernels at once; compile without them to time it"
+            self._session.gap(f"{_PART} of {tally.graph_id}", reason)
+            return call(compiled, inputs)
+        else:
+            with self._profiled(tally.runs, devices.pop() if devices else None) as events:
+                result = call(compiled, inputs)
+            samples = _samples(events, tally)
+        self._count(tally, samples, sizes)
+        return result
+
+    def run_package(
+        self, call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        package = self._packages.setdefault(model, _Package())
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        device = next((t.device.type for t in tensors if t.device.type != "cpu"), None)
+        with self._profiled(package.runs, device) as events:
+            result = call(model, *args, **kwargs)
+        package.runs += 1
+        with self._session.guard(_PART):
+            if package.tally is None and events:
+                package.tally = self._identify(events)
+            if package.tally:
+                sizes = self._sizes(package.tally, _package_inputs(model, args, kwargs))
+                self._count(package.tally, _samples(events, package.tally), sizes)
+        return result
+
+    def flush(self) -> None:
+        for tally in self._tallies.values():
+            if tally.unsaved:
+                self._save(tally)
+
+    def _identify(self, events: list[Any]) -> Tally | None:
+        for tally in self._tallies.values():
+            if tally.range_prefix and _samples(events, tally):
+                if tally.runs == 0:
+                    tally.add(None, ())  # The package's first run.
+                return tally
+        self._session.gap(_PART, "an AOTInductor package ran that this process had not compiled")
+        return None
+
+    @contextmanager
+    def _profiled(self, earlier_runs: int, device: str | None) -> Iterator[list[Any]]:
+        """Afterwards the list holds the profiler's events, if this is a run to time."""
+        events: list[Any] = []
+        profile = None
+        if 0 < earlier_runs <= PROFILED_RUNS:
+            with self._session.guard(_PART):
+                if torch.autograd._profiler_enabled():
+                    raise RuntimeError("some runs were left to the program's own profiler")
+                # Kineto reads this when first used, and else prints two lines for each run.
+                with mock.patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6", **os.environ}):
+                    profile = torch.autograd.profiler.profile(use_device=device, use_kineto=True)
+                    profile = profile.__enter__()
+        if profile is None:
+            yield events
+            return
+        ranged = torch._C._profiler._RecordFunctionFast
+        try:
+            with _probing(lambda number: ranged(f"{_PYTHON_RANGES}{number}")):
+                yield events
+        finally:
+            with self._session.guard(_PART):
+                profile.__exit__(None, None, None)
+                events += profile.function_events
+
+    def _sizes(self, tally: Tally, inputs: list[Any]) -> tuple[int, ...] | None:
+        with self._session.guard(f"{_PART} of {tally.graph_id}"):
+            return tally.sizes_of(inputs)
+        return None
+
+    def _count(self, tally: Tally, samples: Samples | None, sizes: tuple[int, ...] | None) -> None:
+        if sizes is not None:
+            tally.add(samples, sizes)
+            if tally.due:
+                self._save(tally)
+
+    def _save(self, tally: Tally) -> None:
+        with self._session.guard(_PART):
+            self._session.writer.write_times(tally.graph_id, tally.take_times())
+
+
+def _has_clocks(tally: Tally) -> bool:
+    return tally.range_prefix is None and set(tally.devices) <= {None, "cpu"}
+
+
+def _samples(events: list[Any], tally: Tally) -> Samples | None:
+    prefix = tally.range_prefix or _PYTHON_RANGES
+    samples = []
+    for event in events:
+        # The profiler repeats some ranges on the device's own timeline.
+        if event.name.startswith(prefix) and event.device_type == torch.autograd.DeviceType.CPU:
+            call = int(event.name.removeprefix(prefix))
+            on_host = tally.devices[call] in (None, "cpu")
+            samples.append((call, event.cpu_time_total if on_host else event.device_time_total))
+    return samples or None
+
+
+def _package_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors in the order that the package takes them."""
+    if len(kwargs) > 1:
+        from torch.export._tree_utils import reorder_kwargs
+
+        kwargs = reorder_kwargs(kwargs, pytree.treespec_loads(model.loader.get_call_spec()[0]))
+    return [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]

@@ -1,0 +1,1 @@
+"""Compile one stored graph again. Only `compile` and `rebuild` import torch."""
