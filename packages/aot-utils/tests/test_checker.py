@@ -1,13 +1,15 @@
 import json
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import aot_utils
-from aot_utils._checking.catalog import cases, select
+from aot_utils._checking.catalog import MODULES, cases, select
 from aot_utils._checking.comparing import mismatches
 from aot_utils._checking.judging import judge
 
@@ -65,6 +67,20 @@ def test_every_behaviour_has_its_proof():
     assert {name.partition(".")[0] for _, name, _ in PROOFS} == {case.behaviour for case in cases()}
     assert len({case.name for case in cases()}) == len(cases()) >= 50
     assert all(case.cause for case in cases())
+
+
+def test_every_file_of_cases_runs_and_global_settings_are_checked_first():
+    files = (Path(aot_utils.__file__).parent / "_checking/cases").glob("[!_]*.py")
+    assert sorted(MODULES) == sorted(file.stem for file in files)
+    assert cases()[0].name == "modes.global_state"
+
+
+@pytest.mark.parametrize("folder", ["torch/autograd", "_checking/cases"])
+def test_a_backends_own_error_is_a_refusal_whatever_its_folder_is_called(tmp_path, folder):
+    file = tmp_path / folder / "mine.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("def backend(gm, _):\n    return lambda *args: 1 / 0\n")
+    assert verdict(runpy.run_path(str(file))["backend"], "values.arithmetic").result == "refused"
 
 
 def test_an_exception_is_a_refusal_unless_the_result_caused_it():

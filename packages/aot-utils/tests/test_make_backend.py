@@ -208,6 +208,19 @@ def test_an_unsupported_operator_runs_in_pytorch_and_says_so():
     assert isinstance(raised.value.inner_exception, FallbackError)
 
 
+@pytest.mark.parametrize("environment", ["work", "torch"])
+def test_a_fallback_has_a_librarys_line_whatever_the_environment_is_called(tmp_path, environment):
+    file = tmp_path / "envs" / environment / "site-packages/modeling.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("def layer(x):\n    return x.cumsum(0)\n")
+    library = {"__name__": __name__}
+    exec(compile(file.read_text(), str(file), "exec"), library)
+    layer, backend = library["layer"], make_backend(unchanged, supported={aten.sin})
+    with pytest.warns(FallbackWarning):
+        torch.compile(lambda x: layer(x).sin(), backend=backend)(torch.ones(3))
+    assert [(fallback.file, fallback.line) for fallback in backend.fallbacks] == [(str(file), 2)]
+
+
 def test_a_compiler_that_fails_after_changing_the_graph():
     def clumsy(gm, example_inputs):
         gm.graph.find_nodes(op="call_function", target=aten.sin.default)[

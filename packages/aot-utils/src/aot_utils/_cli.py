@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ._checking.api import TIMEOUT, check_backend
 from ._checking.catalog import select
-from ._checking.results import BackendLoadError, Report
+from ._checking.results import BackendLoadError, Report, summary
 from ._common.cli import Json, Words, new_app, refusing
 from ._common.text import plain
 
@@ -78,7 +78,7 @@ def _show(report: Report) -> None:
             Text(f"{n} {result}", _COLOURS.get(result, "bold red")) for result, n in counts.items()
         )
         console.print(Text(f"{behaviour:16}") + Text(", ").join(cells))
-    console.print(Text(_plain(str(report).rpartition("\n")[2]), "bold"))
+    console.print(Text(_plain(summary(report)), "bold"))
     if not report.counts.keys() & {"pass", "warning", "wrong"}:
         console.print("The backend itself computed none of these, so nothing is proven.")
 

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from .. import _graphs
+from .._common.text import error_line
 from .._torch import autograd, basics
 from ..calling import Boxed, make_boxed_func
 from . import partition
@@ -192,7 +193,7 @@ class _Compile:
             with autograd.unset_fake_temporarily():
                 compiled = compiler(gm, [value_of(node) for node in inputs], **keywords)
         except Exception as error:
-            reason = f"the compiler raised {type(error).__name__}: {error}".partition("\n")[0]
+            reason = f"the compiler raised {error_line(error)}"
             place = place_of(*untouched.graph.nodes)
             self.backend._fall_back([Fallback(None, reason, self.kind, *place)], error)
             compiled = untouched

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from torch import fx
 
-__all__ = ["Fallback", "FallbackError", "FallbackWarning"]
+from .._common.frames import parse_frames, user_frame
 
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
+__all__ = ["Fallback", "FallbackError", "FallbackWarning"]
 
 
 class FallbackWarning(UserWarning):
@@ -38,8 +37,6 @@ class Fallback:
 def place_of(*nodes: fx.Node) -> tuple[str | None, int | None]:
     """The user's line of the first of `nodes` that has one."""
     for node in nodes:
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])]
-        for file, line in reversed(own or frames):
-            return file, int(line)
+        if frame := user_frame(parse_frames(node.meta.get("stack_trace"))):
+            return frame.file, frame.line
     return None, None

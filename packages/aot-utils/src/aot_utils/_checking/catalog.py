@@ -16,6 +16,10 @@ from pathlib import Path
 
 from .._common.text import search_words
 
+# The files in `cases/`, in the order that they run. `modes` is first, because a backend may change
+# one of torch's global settings only once, and a later case would not see that.
+MODULES = ("modes", "values", "training", "memory", "special")
+
 _DRIVER = """\
 for how in ("eager", "compiled"):
     def compile(function, fullgraph=True, **settings):
@@ -52,8 +56,8 @@ class Case:
 
 @cache
 def cases() -> tuple[Case, ...]:
-    files = sorted((Path(__file__).parent / "cases").glob("[a-z]*.py"))
-    return tuple(case for file in files for case in _read(file))
+    folder = Path(__file__).parent / "cases"
+    return tuple(case for module in MODULES for case in _read(folder / f"{module}.py"))
 
 
 def select(words: str | None) -> list[Case]:

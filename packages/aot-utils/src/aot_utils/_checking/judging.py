@@ -11,10 +11,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._common.text import error_line, first_line
 from .._torch import checking
 from .catalog import Case
 from .comparing import mismatches
@@ -22,8 +24,14 @@ from .results import Result
 
 _FALLBACK = re.compile(r"\b(fall(s|ing|en)?|fell)[ _-]?back|WON'T CONVERT", re.IGNORECASE)
 _FAILED = re.compile(r"\bfail(ed|ure)\b", re.IGNORECASE)
-# An error that is raised here, and not by the backend, means that it returned the wrong thing.
-_GLUE = re.compile(r"[/\\](torch[/\\](_functorch|autograd)|_checking[/\\]cases)[/\\]")
+# An error that is raised in these folders, and not in the backend, means that the backend has
+# returned something unusable.
+_CALLERS = (
+    Path(torch.__file__).parent / "_functorch",
+    Path(torch.__file__).parent / "autograd",
+    Path(__file__).parent / "cases",
+)
+_LONGEST_LINE = 300
 
 
 @dataclass
@@ -78,7 +86,8 @@ def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
 def _of_error(error: Exception) -> Verdict:
     if own := checking.compile_error(error):
         return Verdict("refused", _line(own))
-    if _GLUE.search(traceback.extract_tb(error.__traceback__)[-1].filename):
+    raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    if any(map(raised_in.is_relative_to, _CALLERS)):
         return Verdict(
             "wrong", "what the backend returned cannot be used", "no error", _line(error)
         )
@@ -86,7 +95,7 @@ def _of_error(error: Exception) -> Verdict:
 
 
 def _line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+    return error_line(error)[:_LONGEST_LINE]
 
 
 @contextmanager
@@ -101,7 +110,7 @@ def _hearing_of_fallbacks() -> Iterator[list[str]]:
         if is_torchs and record.levelno < logging.WARNING:
             return record
         if _FALLBACK.search(text) or (not is_torchs and _FAILED.match(text)):
-            heard.append(record.getMessage().partition("\n")[0][:300])
+            heard.append(first_line(record.getMessage())[:_LONGEST_LINE])
         return record
 
     level = root.level
@@ -114,7 +123,7 @@ def _hearing_of_fallbacks() -> Iterator[list[str]]:
     finally:
         root.setLevel(level)
         logging.setLogRecordFactory(make_record)
-    texts = (str(warning.message).partition("\n")[0][:300] for warning in caught)
+    texts = (first_line(str(warning.message))[:_LONGEST_LINE] for warning in caught)
     heard += filter(_FALLBACK.search, texts)
 
 

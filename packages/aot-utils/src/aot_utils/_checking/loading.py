@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import base64
-import difflib
-import importlib
-import importlib.machinery
-import importlib.util
 import io
 import pickle
 import sys
@@ -18,6 +14,8 @@ from typing import Any
 
 import cloudpickle
 
+from .._common.modules import ModuleError, load_module
+from .._common.text import did_you_mean, error_line
 from .results import BackendLoadError
 
 AnyBackend = str | Callable[..., Any]
@@ -67,9 +65,10 @@ def load(handle: Handle) -> AnyBackend:
         return _by_attribute(handle.name) if ":" in handle.name else _by_name(handle.name)
     except BackendLoadError:
         raise
+    except ModuleError as error:
+        raise BackendLoadError(str(error)) from error
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise BackendLoadError(f"cannot load {handle.name}: {cause}") from error
+        raise BackendLoadError(f"cannot load {handle.name}: {error_line(error)}") from error
 
 
 def _by_name(name: str) -> str:
@@ -78,7 +77,7 @@ def _by_name(name: str) -> str:
     from .._torch.checking import registered
 
     if registered(name) is None:
-        hint = _near(name, torch.compiler.list_backends(exclude_tags=()))
+        hint = did_you_mean(name, torch.compiler.list_backends(exclude_tags=()))
         if name.endswith(".py") or not hint:
             hint = "; give a registered name, module:attr or file.py:attr"
         raise BackendLoadError(f"no backend is registered as {name!r}{hint}")
@@ -87,32 +86,16 @@ def _by_name(name: str) -> str:
 
 def _by_attribute(text: str) -> AnyBackend:
     place, _, attribute = text.rpartition(":")
-    module = _from_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    module = load_module(place)
     try:
         backend = reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        hint = _near(attribute, [name for name in dir(module) if callable(getattr(module, name))])
+        functions = [name for name in dir(module) if callable(getattr(module, name))]
+        hint = did_you_mean(attribute, functions)
         raise BackendLoadError(f"{place} has no {attribute!r}{hint}") from None
     if not callable(backend):
         raise BackendLoadError(f"{text} is a {type(backend).__name__}, not a function")
     return backend  # type: ignore[no-any-return]
-
-
-def _from_file(file: Path) -> Any:
-    name = file.stem if file.stem not in sys.modules else f"backend_{file.stem}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    if not file.is_file() or spec is None or spec.loader is None:
-        hint = _near(file.name, [other.name for other in file.parent.glob("*.py")])
-        raise BackendLoadError(f"{file} does not exist{hint}")
-    sys.path.insert(0, str(file.resolve().parent))
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _near(name: str, names: list[str]) -> str:
-    near = difflib.get_close_matches(name, names, 3)
-    return f"; did you mean {' or '.join(near)}?" if near else ""
 
 
 def _pickled(backend: Callable[..., Any]) -> str:

@@ -56,6 +56,10 @@ class Report:
         return dict(Counter(check.result for check in self.checks))
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count} {result}" for result, count in self.counts.items())
         others = (str(check) for check in self.checks if check.result != "pass")
-        return "\n".join([*others, f"{self.backend} on {self.device}: {counts}"])
+        return "\n".join([*others, summary(self)])
+
+
+def summary(report: Report) -> str:
+    counts = ", ".join(f"{count} {result}" for result, count in report.counts.items())
+    return f"{report.backend} on {report.device}: {counts}"

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._common.text import signal_name
 from .._common.torch_version import check_torch
 from .catalog import Case
 from .loading import Handle
@@ -129,13 +130,10 @@ class _Worker:
 
     def _last_words(self) -> str:
         code = self._process.returncode
-        name = next((known.name for known in signal.Signals if known == -code), None)
+        if code >= 0:
+            return f"the process exited with code {code}"
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 50_000))
         lines = self._output.read().decode(errors="replace").split("\n")
         stack = [n for n, line in enumerate(lines[:-1]) if line.startswith("Current thread")]
-        place = f", in {lines[stack[-1] + 1].strip()}" if stack and name else ""
-        return (
-            f"the process was killed by {name}{place}"
-            if name
-            else f"the process exited with code {code}"
-        )
+        place = f", in {lines[stack[-1] + 1].strip()}" if stack else ""
+        return f"the process was killed by {signal_name(-code)}{place}"

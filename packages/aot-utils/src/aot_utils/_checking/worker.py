@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+from .._common.text import first_line
 from .catalog import cases
 from .loading import Handle, load
 from .results import BackendLoadError
@@ -53,7 +54,7 @@ def _check_device(device: str) -> None:
     try:
         torch.ones(1, device=device).cpu()
     except Exception as error:
-        cause = str(error).partition("\n")[0][:200]
+        cause = first_line(str(error))[:200]
         raise BackendLoadError(f"the device {device!r} cannot be used: {cause}") from error
 
 

@@ -1,4 +1,4 @@
-"""The state and the modes around a call. These come first: a backend may change a setting once."""
+"""Global settings, grad and autocast modes, and how a backend fits into `torch.compile`."""
 
 from __future__ import annotations
 
