@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import pstats
+import runpy
 from unittest import mock
 
 import pytest
@@ -271,6 +272,17 @@ def test_artifacts_can_be_switched_off_and_a_cprofile_on(traced):
     # What an earlier trace left out must not be missing from a later one through the cache.
     (graph,) = traced(run).graphs
     assert (folder / "ir_post_fusion.txt").exists()
+
+
+@pytest.mark.parametrize("folder", ["inductor_trace", "torch/utils", "envs/torch/site-packages"])
+def test_a_program_keeps_its_lines_whatever_its_folder_is_called(traced, tmp_path, folder):
+    file = tmp_path / folder / "train.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(
+        "import torch\ndef f(x):\n    return x @ x\ntorch.compile(f)(torch.ones(8, 8))\n"
+    )
+    (graph,) = traced(lambda: runpy.run_path(str(file), run_name="__main__")).graphs
+    assert [(s.file, s.line) for call in graph.calls for s in call.sources] == [(str(file), 3)]
 
 
 def test_inductor_called_directly(traced):

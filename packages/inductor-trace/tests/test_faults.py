@@ -5,16 +5,19 @@ import os
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 import inductor_trace
+from inductor_trace._recording.inductor.cache import code_version
 from inductor_trace._recording.patches import WRAPPER_CODE
 
 from .support import cli
 
 X = torch.randn(16, 16)
+PACKAGE = Path(inductor_trace.__file__).parent
 
 
 def compile_and_check(runs=1):
@@ -65,6 +68,20 @@ def test_a_folder_that_vanishes_costs_only_the_trace(tmp_path, capsys):
     assert capsys.readouterr().err.count("cannot write to") == 1
 
 
+def test_a_change_to_any_source_file_changes_the_cache_key(tmp_path):
+    package = shutil.copytree(PACKAGE, tmp_path / "package")
+    files = list(package.rglob("*.py"))
+    # In a checkout, the shared code is behind a link.
+    (package / "_common").rename(tmp_path / "common")
+    (package / "_common").symlink_to(tmp_path / "common")
+    versions = {code_version.__wrapped__(package)}
+    assert versions == {code_version()}
+    for file in files:
+        file.write_bytes(file.read_bytes() + b"\n")
+        versions.add(code_version.__wrapped__(package))
+    assert len(versions) == len(files) + 1
+
+
 def wrappers():
     found = []
     for name, module in list(sys.modules.items()):
@@ -107,7 +124,7 @@ def test_without_profile_no_code_of_ours_runs_in_a_compiled_call(traced):
 
     traced(run)
     assert any("output_code" in file or "runtime_wrappers" in file for file in files)
-    assert not any("/inductor_trace/" in file for file in files)
+    assert not any(Path(file).is_relative_to(PACKAGE) for file in files)
 
 
 def test_the_users_own_logging_is_unchanged(traced):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -117,7 +118,8 @@ def test_bad_arguments(training, args, words):
         replay(training.folder, *args)
 
 
-def test_a_file_that_defines_an_operator_is_imported(copy, tmp_path):
+def test_a_file_that_defines_an_operator_is_imported(copy, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "own_sine.py").write_text(
         "import torch\n"
         "torch.library.define('own_sine::sin', '(Tensor x) -> Tensor')\n"

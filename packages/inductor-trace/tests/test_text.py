@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inductor_trace._format.model import Frame
+from inductor_trace._common.frames import user_frames
+from inductor_trace._format.gaps import Missing, missing_in
+from inductor_trace._format.model import Frame, Gap
 from inductor_trace._parsing.phases import PhaseClock
-from inductor_trace._parsing.stacks import module_path, parse_frames, user_frames
+from inductor_trace._parsing.stacks import module_path, stack_in
 from inductor_trace._recording.inductor.markers import find_sites, marker, strip_markers
 from inductor_trace._recording.timing.cpp_ranges import add_cpp_ranges
 
@@ -71,7 +73,7 @@ def test_a_range_goes_around_a_whole_statement():
 @given(st.lists(st.tuples(st.text('ab é,"\\/:', min_size=1), st.integers(1, 10**6))))
 def test_frames_survive_any_file_name(places):
     text = "".join(f'  File "{file}", line {line}, in f\n    x = 1\n' for file, line in places)
-    assert parse_frames(text) == [Frame(file, line, "f") for file, line in places]
+    assert stack_in(text) == [Frame(file, line, "f") for file, line in places]
 
 
 def test_the_users_frames():
@@ -99,6 +101,26 @@ def test_the_users_frames():
 )
 def test_module_paths(source, path):
     assert module_path(source) == path
+
+
+@pytest.mark.parametrize(
+    ("part", "missing"),
+    [
+        ("compiles and graph breaks", Missing.EVENTS),
+        ("compile rank1-0_0 of forward", Missing.END_OF_COMPILE),
+        ("part of the program", Missing.PART_OF_PROGRAM),
+        ("the damaged record at job/rank 1.log:17", Missing.RECORD),
+        ("3 more damaged records", Missing.MORE_RECORDS),
+        ("a graph", Missing.GRAPH),
+        ("kernel calls", Missing.CALLS),
+        ("kernel calls of 0_0-forward", Missing.CALLS),
+        ("2 kernel calls of 0_0-forward", Missing.SOME_CALLS),
+        ("kernel times of 0_0-forward", None),
+        ("source lines", None),
+    ],
+)
+def test_the_gaps_that_format_1_stores_are_recognised(part, missing):
+    assert missing_in(Gap(part, "any reason")) is missing
 
 
 NAMES = st.sampled_from(

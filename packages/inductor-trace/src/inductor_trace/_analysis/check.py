@@ -9,18 +9,20 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from .._common.text import plain
+from .._common.text import counted, plain
 from .._format import words
 from .._format.archive import opened
+from .._format.gaps import missing_in
 from .._format.load import load
 from .._format.model import Call, Trace
 from .._format.storage import TraceError
-from .diff.model import Change, Line
+from .diff.model import Change, Line, Subject
 from .diff.side import Side
 from .diff.traces import Event, compare
 from .ranks import Ranks
 
 _LINES_NAMED = 5
+_CHECK_NAMES: dict[Subject, str] = {"graph break": "graph_breaks", "recompile": "recompiles"}
 
 
 class CheckError(AssertionError):
@@ -109,15 +111,13 @@ def _soundness(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
         yield Violation("complete", "Nothing was compiled, so there is nothing to check.")
     if ending := words.ending(trace.exit_code):
         yield Violation("complete", f"The trace is not whole: {ending}.")
-    counted = ["compile ", "compiles and graph breaks", "damaged record", "part of the program"]
-    if limits.max_kernels is not None or limits.against:
-        counted += ["kernel calls", "a graph"]
+    counts_kernels = limits.max_kernels is not None or limits.against is not None
     for gap in trace.gaps:
-        if any(part in gap.part for part in counted):
+        if (missing := missing_in(gap)) and (counts_kernels or not missing.only_kernels):
             yield Violation("complete", f"The trace is not whole: {gap.part}: {gap.reason}")
     if failures := side.trace.failures:
         yield Violation(
-            "failures", words.counted(len(failures), "failed compile"), _causes(side, failures)
+            "failures", counted(len(failures), "failed compile"), _causes(side, failures)
         )
     for difference in Ranks(trace).differences:
         if difference.can_hang:
@@ -130,22 +130,22 @@ def _past_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation
     recompiles = [
         [c.recompile for c in trace.compiles if c.recompile and c.rank == r] for r in ranks
     ]
-    events: list[tuple[str, int | None, Sequence[Event]]] = [
+    events: list[tuple[Subject, int | None, Sequence[Event]]] = [
         ("graph break", limits.max_graph_breaks, trace.graph_breaks),
         ("recompile", limits.max_recompiles, max(recompiles, key=len)),
     ]
     for noun, limit, found in events:
         if limit is not None and len(found) > limit:
-            message = f"{words.counted(len(found), noun)}; the limit is {limit}"
-            yield Violation(f"{noun}s".replace(" ", "_"), message, _causes(side, found))
+            message = f"{counted(len(found), noun)}; the limit is {limit}"
+            yield Violation(_CHECK_NAMES[noun], message, _causes(side, found))
     calls = _most_calls(trace)
     if limits.max_kernels is not None and len(calls) > limits.max_kernels:
         counts = Counter((s.file, s.line) for call in calls for s in call.sources[:1])
         causes = (
-            _cause(side.lines(*place), words.counted(count, "call"))
+            _cause(side.lines(*place), counted(count, "call"))
             for place, count in counts.most_common(_LINES_NAMED)
         )
-        message = f"{words.counted(len(calls), 'kernel call')}; the limit is {limits.max_kernels}"
+        message = f"{counted(len(calls), 'kernel call')}; the limit is {limits.max_kernels}"
         yield Violation("kernels", message, tuple(causes))
 
 
@@ -155,16 +155,16 @@ def _regressions(before: Side, after: Side, time_threshold: float | None) -> Ite
     def causes(changes: list[Change]) -> tuple[Cause, ...]:
         return tuple(_cause(c.lines_after, f"{c.title}: {c.detail}") for c in changes)
 
-    for subject in ("graph break", "recompile"):
+    for subject in _CHECK_NAMES:
         if new := [c for c in diff.changes if (c.subject, c.how) == (subject, "added")]:
-            count = words.counted(sum(change.count for change in new), f"new {subject}")
-            yield Violation(f"{subject}s".replace(" ", "_"), count, causes(new))
+            count = counted(sum(change.count for change in new), f"new {subject}")
+            yield Violation(_CHECK_NAMES[subject], count, causes(new))
     old, now = (sum(len(graph.calls) for graph in side.trace.graphs) for side in (before, after))
     if now > old:
         kernels = [c for c in diff.changes if c.subject in ("kernel", "graph")]
         grown = sorted(kernels, key=lambda c: c.count * (len(c.before) - len(c.after)))
         grown = [change for change in grown if len(change.after) > len(change.before)]
-        message = f"{words.counted(now, 'kernel call')}; the baseline has {old}"
+        message = f"{counted(now, 'kernel call')}; the baseline has {old}"
         yield Violation("kernels", message, causes(grown[:_LINES_NAMED]))
     if slower := [change for change in diff.changes if change.how == "slower"]:
         yield Violation(

@@ -8,8 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .._common.text import counted
 from .._format import words
 from .._format.model import Failure, GraphBreak, Recompile, Trace
+from .._parsing.messages import GuardKind, guard_kind
 from .ranks import Difference
 from .totals import Totals
 
@@ -48,6 +50,21 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
 
 
+def missing_part(trace: Trace, totals: Totals) -> str | None:
+    """Why a trace has no kernels or no times, if it has none."""
+    if not trace.compiles:
+        return "Nothing was compiled: torch.compile starts only when its result is called."
+    if not trace.graphs and trace.imported:
+        return "The log has no graph of Inductor's, so there are no kernels to show."
+    if not trace.graphs:
+        return "No graph reached Inductor, so there are no kernels to show."
+    if totals.timed or not totals.kernels or trace.imported:
+        return None
+    if trace.profiled:
+        return "No kernel was timed: a graph's first run is left out, so run it at least twice."
+    return "Kernels were not timed; add --profile (profile=True) for that."
+
+
 def _minify(trace: Trace, failure: Failure) -> str:
     """Only a failure inside Inductor has a graph to shrink."""
     if not any(graph.failed and graph.compile_id == failure.compile_id for graph in trace.graphs):
@@ -76,7 +93,7 @@ def _recompiles(trace: Trace) -> Iterator[Finding]:
 
     for group in sorted(groups.values(), key=seconds, reverse=True):
         last = group[-1]
-        times = words.counted(sum(not recompile.hit_limit for recompile in group), "time")
+        times = counted(sum(not recompile.hit_limit for recompile in group), "time")
         # The function is often a decorator's `wrapper`, so its module says more.
         module = compiles[group[0].compile_id].module
         title = f"{module + '.' if module else ''}{last.function} recompiled {times}"
@@ -86,19 +103,16 @@ def _recompiles(trace: Trace) -> Iterator[Finding]:
         if limit:
             title += " and hit the limit; new cases run uncompiled"
         severity: Literal["error", "warning"] = "error" if limit else "warning"
-        yield Finding(severity, title, last.file, last.line, last.reason, _remedy(last.reason))
+        remedy = _GUARD_REMEDIES.get(guard_kind(last.reason), "")
+        yield Finding(severity, title, last.file, last.line, last.reason, remedy)
 
 
-def _remedy(guard: str) -> str:
-    if "size mismatch" in guard or "stride mismatch" in guard:
-        return "Pad to a few fixed sizes, or mark the dimension dynamic before the first call."
-    if "GLOBAL_STATE" in guard or "requires_grad" in guard or ".training" in guard:
-        return "Each grad, autocast and training mode needs its own compile; use few of them."
-    if "dtype mismatch" in guard:
-        return "Convert the input before the call."
-    if " == " in guard:
-        return "This value is compiled in as a constant; pass it as a tensor, or keep it fixed."
-    return ""
+_GUARD_REMEDIES: dict[GuardKind | None, str] = {
+    "shape": "Pad to a few fixed sizes, or mark the dimension dynamic before the first call.",
+    "mode": "Each grad, autocast and training mode needs its own compile; use few of them.",
+    "dtype": "Convert the input before the call.",
+    "constant": "This value is compiled in as a constant; pass it as a tensor, or keep it fixed.",
+}
 
 
 def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
@@ -107,7 +121,7 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
     calls = [call for graph in trace.graphs for call in graph.calls]
     small = [call for call in calls if call.bound == "overhead"]
     if (share := sum(call.total_us for call in small) / totals.time_us) >= _MOSTLY_OVERHEAD:
-        title = f"{share:.0%} of kernel time is in {words.counted(len(small), 'tiny call')}"
+        title = f"{share:.0%} of kernel time is in {counted(len(small), 'tiny call')}"
         reason = "Each moves so little data that starting it costs more than its work."
         remedy = 'Use larger batches, or mode="reduce-overhead" on a GPU.'
         yield Finding("cost", title, None, None, reason, remedy)

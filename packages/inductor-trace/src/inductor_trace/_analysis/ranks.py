@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,6 +33,16 @@ class Difference(Struct, frozen=True):
     @property
     def can_hang(self) -> bool:
         return self.kind == "collectives"
+
+
+class _Collective(NamedTuple):
+    operator: str
+    value: str
+    """Its dtype and shape, if every rank must have the same."""
+    call: Call
+
+    def __str__(self) -> str:
+        return f"{self.operator} of {self.value}" if self.value else self.operator
 
 
 class Ranks:
@@ -90,7 +100,7 @@ class Ranks:
 
     def _collectives(self) -> Iterator[Difference]:
         """The first place at which the ranks' compiled collectives part."""
-        orders: dict[int, list[tuple[str, Call]]] = {rank: [] for rank in self._all}
+        orders: dict[int, list[_Collective]] = {rank: [] for rank in self._all}
         seen = set()
         compiles = {compile.id: compile for compile in self._trace.compiles}
         for graph in self._trace.graphs:
@@ -98,12 +108,12 @@ class Ranks:
             # A recompile takes the place of the earlier graph, and does not run after it.
             compile = compiles.get(graph.compile_id)
             frame = (compile.file, compile.line) if compile and compile.file else graph.id
-            key = graph.rank, graph.kind, frame, tuple(name.partition(" ")[0] for name, _ in found)
+            key = graph.rank, graph.kind, frame, tuple(item.operator for item in found)
             if key not in seen:
                 seen.add(key)
                 orders[graph.rank] += found
         for number, step in enumerate(itertools.zip_longest(*orders.values()), 1):
-            sides = _sides({r: s[0] if s else "none" for r, s in zip(orders, step, strict=True)})
+            sides = _sides({r: str(s) if s else "none" for r, s in zip(orders, step, strict=True)})
             if len(sides) > 1:
                 odd = min(reversed(sides.values()), key=len)
                 own = step[self._all.index(odd[0])] or next(filter(None, step))
@@ -111,7 +121,7 @@ class Ranks:
                     "collectives",
                     tuple(odd),
                     "The ranks differ in their order of collectives",
-                    *_place(own[1]),
+                    *_place(own.call),
                     f"Collective {number} is "
                     + "; ".join(f"{name} on {named(ranks)}" for name, ranks in sides.items()),
                     "Ranks that wait in different collectives hang.",
@@ -213,7 +223,7 @@ def _sides(values: Mapping[int, T]) -> dict[T, list[int]]:
     return sides
 
 
-def _collectives_of(graph: Graph) -> Iterator[tuple[str, Call]]:
+def _collectives_of(graph: Graph) -> Iterator[_Collective]:
     values = {node.name: node.value for node in graph.nodes}
     for call in graph.calls:
         name = (library_operator(call.kernel) or "").removeprefix("_c10d_functional_")
@@ -221,7 +231,7 @@ def _collectives_of(graph: Graph) -> Iterator[tuple[str, Call]]:
             # Only these must have the same size on every rank.
             sized = name.startswith(("all_reduce", "broadcast")) and call.nodes
             value = values.get(call.nodes[-1], "") if sized else ""
-            yield f"{name} of {value}" if value and "s" not in value else name, call
+            yield _Collective(name, "" if "s" in value else value, call)
 
 
 def _place(call: Call) -> tuple[str | None, int | None]:

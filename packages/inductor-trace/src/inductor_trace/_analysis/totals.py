@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from .._format import words
 from .._format.model import Bound, Call, Graph, Trace, Unfused, giga_rate
 
+Unit = Literal["time", "bytes moved", "number of calls"]
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -64,7 +65,7 @@ class Totals:
         self.time_us = sum(call.total_us for _, call in self._calls)
         self.timed = self.time_us > 0
         sized = any(call.bytes is not None for _, call in self._calls)
-        self.unit = "time" if self.timed else "bytes moved" if sized else "number of calls"
+        self.unit: Unit = "time" if self.timed else "bytes moved" if sized else "number of calls"
         """What costs are measured in: the best that the trace has."""
         self.whole = sum(self.cost(call) for _, call in self._calls)
         # After a graph break, paths start at another module, and `fc` may be another `fc`.

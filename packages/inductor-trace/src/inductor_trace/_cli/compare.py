@@ -14,11 +14,11 @@ from .._analysis.diff.model import Diff
 from .._analysis.diff.side import Side
 from .._analysis.diff.traces import compare
 from .._common.cli import Configs, Force, Imports, Json
+from .._common.text import counted
 from .._format.archive import opened
 from .._format.layout import FORMAT
 from .._format.load import load
 from .._format.storage import TraceError, printable
-from .._format.words import counted
 from .._replay.replay import find_graph
 from .._replay.replay import replay as replay_graph
 from .._views.diff import DiffScreen, render_diff

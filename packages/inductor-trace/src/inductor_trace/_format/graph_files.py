@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .layout import PRE_GRAD
 from .model import CALLER, Frame, Gap, Graph, Origin, Source
 from .storage import encode
 
@@ -91,7 +92,7 @@ def placed(graph: Graph, variable: str | None, caller: Frame) -> Graph:
 def artifact_files(
     graph: Graph, facts: Facts, pre_grad_graph: str | None, skip: Set[str] = frozenset()
 ) -> dict[str, str | bytes]:
-    texts = {**facts.texts, "fx_graph_pre_grad.py": pre_grad_graph}
+    texts = {**facts.texts, PRE_GRAD: pre_grad_graph}
     files: dict[str, str | bytes] = {
         name: text for name, text in texts.items() if text and PurePath(name).stem not in skip
     }

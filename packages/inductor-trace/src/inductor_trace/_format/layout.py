@@ -15,9 +15,12 @@ GRAPHS, COMPILES, PROCESSES, SOURCES = "graphs", "compiles", "processes", "sourc
 GRAPH_FILE, TIMES_FILE, COMPILE_FILE = "graph.json", "times.json", "compile.json"
 METRICS_FILE, GUARDS_FILE, TIMELINE_FILE = "metrics.json", "guards.txt", "timeline.json"
 REPLAY_FILE, INPUTS_FILE, RECORDS = "replay.json", "inputs.safetensors", "records"
+PRE_GRAD, RUNNABLE = "fx_graph_pre_grad.py", "fx_graph_runnable.py"
+READABLE, TRANSFORMED = "fx_graph_readable.py", "fx_graph_transformed.py"
+PYTHON_CODE, CPP_CODE = "output_code.py", "output_code.cpp"
 ARCHIVE = "trace.tar.gz"
 FOLDERS = (COMPILES, GRAPHS, PROCESSES, SOURCES)
-# What can be switched off.
+# What `--skip` can leave out. A graph's files go by their names without the suffix.
 ARTIFACTS = (
     "fx_graph_pre_grad",
     "fx_graph_readable",

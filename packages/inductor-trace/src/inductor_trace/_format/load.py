@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from . import layout
 from .archive import opened
 from .folder import read_manifest
+from .gaps import Missing
 from .model import Compile, Gap, Graph, GraphBreak, Process, Trace
 from .storage import TraceError, read
 from .times import Times
@@ -37,7 +38,10 @@ def _load(root: Path) -> Trace:
     gaps = [*manifest.gaps, *(gap for process in processes for gap in process.gaps)]
     ended = "log" if manifest.imported else "process"
     gaps += [
-        Gap(f"compile {compile.id} of {compile.function}", f"the {ended} ended before it finished")
+        Gap(
+            Missing.END_OF_COMPILE.part(compile.id, compile.function),
+            f"the {ended} ended before it finished",
+        )
         for compile in compiles
         if not compile.finished
     ]
@@ -96,7 +100,7 @@ def _is_consistent(graph: Graph) -> bool:
         return all(index is None or 0 <= index < len(items) for index in indices)
 
     return (
-        graph.code_file in ("output_code.py", "output_code.cpp")
+        graph.code_file in (layout.PYTHON_CODE, layout.CPP_CODE)
         and all(origin.stack for origin in graph.origins)
         and within((index for node in graph.nodes for index in node.origins), graph.origins)
         and within((step.call for step in graph.steps), graph.calls)

@@ -1,8 +1,8 @@
-"""How numbers and places are written in every view."""
+"""How numbers, long names and exit codes are written in every view."""
 
 from __future__ import annotations
 
-import signal
+from .._common.text import signal_name
 
 
 def duration(microseconds: float) -> str:
@@ -23,10 +23,6 @@ def _digits(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def clip(text: str, width: int) -> str:
     """Shorten in the middle, since the end of a kernel's name tells it from the others."""
     return text if len(text) <= width else f"{text[: width - 7]}…{text[-6:]}"
@@ -38,8 +34,4 @@ def ending(exit_code: int | None) -> str | None:
         return None
     if exit_code > 0:
         return f"the program exited with code {exit_code}"
-    return f"the program was killed by signal {-exit_code} ({_signal_name(-exit_code)})"
-
-
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), "unknown")
+    return f"the program was killed by signal {-exit_code} ({signal_name(-exit_code)})"

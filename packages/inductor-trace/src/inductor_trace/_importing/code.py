@@ -7,16 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .._format.model import CallKind, Frame, GraphKind
+from .._parsing.kernel_calls import generated_kind, kernel_called
 
 # From torch 2.16, a Triton kernel can be a plain function of the wrapper's file.
 _DEFINITION = re.compile(r"(?:def (?=triton_))?(\w+)(?: = async_compile\.(\w+)|(?<=\d))\(")
 _CALL = re.compile(r"\s+(?:\w+ = |AOTI_TORCH_ERROR_CODE_CHECK\()?([A-Za-z_][\w.]*)\(")
-_LIBRARY = re.compile(r"(extern_kernels|torch\.ops|aten|inductor_ops)\.[\w.]+")
-_SHIM = re.compile(
-    r"aoti_torch_(cpu|cuda|xpu|mps)_(?!set_|get_|create_|delete_)\w+"
-    r"|aoti_torch_(copy_|index_put_out|scatter_\w+|proxy_executor_call_function|call_dispatcher)"
-)
-_GENERATED = re.compile(r"(?:call_|kernels\.)?((cpp|triton)_\w+)")
 _NOT_LAUNCHED = re.compile(r"def (get_args|benchmark_\w+)\(")
 _CPP_ENTRY = re.compile(r"void (AOTInductorModel::(_const_)?run_impl|inductor_entry_impl)\b")
 _HANDLE = re.compile(r"\[Provenance debug handles\] (\S+)")
@@ -68,7 +63,7 @@ def _python_statements(
         else:
             if match := _DEFINITION.match(line):
                 is_cpp = "cpp" in (match[2] or "")
-                kinds[match[1]] = _kind(match[1], "cpp" if is_cpp else "triton")
+                kinds[match[1]] = generated_kind(match[1], "cpp" if is_cpp else "triton")
                 fragments[match[1]], fragment = fragment, []
             quote = next((q for q in ("'''", '"""') if line.count(q) % 2), None)
             yield number, line
@@ -100,15 +95,4 @@ def _sites(
 
 def _kernel(callee: str, kinds: dict[str, CallKind]) -> tuple[str, CallKind] | None:
     name = callee.removesuffix(".run")
-    if name in kinds:
-        return name, kinds[name]
-    if _LIBRARY.fullmatch(callee) or _SHIM.fullmatch(callee):
-        extern = callee.startswith("extern_kernels.") or callee.endswith(("mm_out", "convolution"))
-        return callee, "extern" if extern else "fallback"
-    if match := _GENERATED.fullmatch(name):
-        return match[1], _kind(match[1], "cpp" if match[2] == "cpp" else "triton")
-    return None
-
-
-def _kind(name: str, language: CallKind) -> CallKind:
-    return "template" if name.startswith("triton_tem_") else language
+    return (name, kinds[name]) if name in kinds else kernel_called(callee)

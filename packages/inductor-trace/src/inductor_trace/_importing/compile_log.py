@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,32 +10,17 @@ from msgspec.structs import replace
 
 from .._common.files import write_atomic
 from .._format import layout
+from .._format.gaps import Missing, in_graph
 from .._format.graph_files import Facts, artifact_files
 from .._format.model import Gap, GraphKind
 from .._format.writer import Writer
-from .._parsing import printed_graph
+from .._parsing import printed_graph, records
 from .._parsing.compiles import Context
 from .._parsing.printed_graph import Statement
 from . import code, graphs
 from .extra_records import Shelf
 from .graphs import Texts
 from .reader import loose_json
-
-_GRAPH_FILES = {
-    "fx_graph_runnable": graphs.RUNNABLE,
-    "before_post_grad_graph": graphs.READABLE,
-    "inductor_post_grad_graph": graphs.TRANSFORMED,
-    "after_post_grad_graph": graphs.TRANSFORMED,
-    "inductor_output_code": graphs.PYTHON,
-    "inductor_aot_wrapper_code": graphs.CPP,
-    "inductor_aot_code": graphs.CPP,
-}
-_AOT_GRAPH = re.compile(r"aot_(forward|backward|inference)_graph")
-_CACHE = {"fx_graph_cache_hit": True, "fx_graph_cache_miss": False, "fx_graph_cache_bypass": False}
-
-
-def makes_graph(kind: str) -> bool:
-    return kind in _GRAPH_FILES
 
 
 class CompileLog:
@@ -56,33 +40,33 @@ class CompileLog:
         self._last_loaded: int | None = None
 
     def add_payload(self, kind: str, text: str) -> None:
-        if file := _GRAPH_FILES.get(kind):
+        if file := records.GRAPH_FILES.get(kind):
             if self._texts.is_past(file):
                 self._write_graph()
             self._texts.files[file] = text
             return
-        if kind == "inductor_aot_kernel_code" and graphs.CPP in self._texts.files:
-            self._texts.files[graphs.CPP] += "\n" + text
+        if kind == records.AOT_KERNEL_CODE and layout.CPP_CODE in self._texts.files:
+            self._texts.files[layout.CPP_CODE] += "\n" + text
             return
-        if kind == "dynamo_cpp_guards_str":
+        if kind == records.GUARDS:
             write_atomic(self._folder / layout.GUARDS_FILE, text)
             return
         self.shelf.add_payload(kind, text)
-        if kind in _CACHE:
-            self._texts.cached = _CACHE[kind]
-        elif kind == "inductor_provenance_tracking_node_mappings":
+        if kind in records.IS_CACHE_HIT:
+            self._texts.cached = records.IS_CACHE_HIT[kind]
+        elif kind == records.NODE_MAPPINGS:
             self._texts.add_maps(loose_json(text))
-        elif kind == "inductor_provenance_tracking_kernel_stack_traces":
+        elif kind == records.KERNEL_STACKS:
             self._texts.add_stacks(loose_json(text))
-        elif match := _AOT_GRAPH.fullmatch(kind):
-            self._aot_graphs[match[1]] = text
-        elif kind == "dynamo_graph_break_reason":
+        elif kind in records.AOT_GRAPHS:
+            self._aot_graphs[records.AOT_GRAPHS[kind]] = text
+        elif kind == records.GRAPH_BREAK:
             self.context.graph_break(text)
-        elif kind == "recompile_reasons":
+        elif kind == records.RECOMPILE:
             listed = loose_json(text)
             self.context.recompiled(list(map(str, listed)) if isinstance(listed, list) else text)
-        elif kind == "dynamo_output_graph" or (
-            kind == "before_pre_grad_graph" and not self._pre_grad
+        elif kind == records.DYNAMO_GRAPH or (
+            kind == records.PRE_GRAD_GRAPH and not self._pre_grad
         ):
             self.context.pre_grad_graph = text
             statements = [s for graph in printed_graph.parse(text) for s in graph.statements]
@@ -121,7 +105,7 @@ class CompileLog:
             return
         self._last_loaded = loaded
         if printed := self._aot_graphs.pop(kind, None):
-            texts.files.setdefault(graphs.READABLE, printed)
+            texts.files.setdefault(layout.READABLE, printed)
         self._kinds[kind] += 1
         graph, statements = graphs.assemble(texts, kind, self._pre_grad)
         graph = replace(
@@ -136,7 +120,8 @@ class CompileLog:
         self._writer.write_graph(graph, artifact_files(graph, facts, self.context.pre_grad_graph))
         compile.graphs.append(graph.id)
         if texts.code is None and not graph.failed:
-            self._writer.add_gap(Gap(f"kernel calls of {graph.id}", "the log lacks its code"))
+            part = in_graph(Missing.CALLS.part(), graph.id)
+            self._writer.add_gap(Gap(part, "the log lacks its code"))
         elif graph.calls and not graph.nodes:
             self._writer.add_gap(Gap(f"nodes of {graph.id}", "the log lacks its post-grad graph"))
 

@@ -8,18 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from .._format.layout import CPP_CODE, PYTHON_CODE, READABLE, RUNNABLE, TRANSFORMED
 from .._format.model import Frame, Graph, GraphKind, Origin
 from .._parsing import settings
 from .._parsing.printed_graph import Statement
-from .._parsing.stacks import parse_frames
+from .._parsing.stacks import stack_in
 from .code import call_sites
 from .matching import Matching
 from .nodes import Nodes
 
-RUNNABLE, READABLE = "fx_graph_runnable.py", "fx_graph_readable.py"
-TRANSFORMED, PYTHON, CPP = "fx_graph_transformed.py", "output_code.py", "output_code.cpp"
 # The order in which torch logs them.
-_STAGES = (RUNNABLE, READABLE, TRANSFORMED, PYTHON, CPP)
+_STAGES = (RUNNABLE, READABLE, TRANSFORMED, PYTHON_CODE, CPP_CODE)
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Texts:
 
     @property
     def code(self) -> str | None:
-        return self.files.get(CPP) or self.files.get(PYTHON)
+        return self.files.get(CPP_CODE) or self.files.get(PYTHON_CODE)
 
     def is_past(self, file: str) -> bool:
         """Whether a text for `file` must be of the next graph."""
@@ -45,7 +44,7 @@ class Texts:
 
     def add_stacks(self, stacks: Any) -> None:
         for call, texts in _lists(stacks).items():
-            self.frames[call] = {frame for text in texts for frame in parse_frames(text)}
+            self.frames[call] = {frame for text in texts for frame in stack_in(text)}
 
 
 def _lists(found: Any) -> dict[str, list[str]]:
@@ -84,9 +83,9 @@ def assemble(
         origins.setdefault(Origin((Frame(source.file, source.line, ""),)), len(origins))
     graph = Graph(
         kind=kind,
-        aot=CPP in texts.files,
+        aot=CPP_CODE in texts.files,
         cached=texts.cached,
-        code_file=CPP if CPP in texts.files else PYTHON,
+        code_file=CPP_CODE if CPP_CODE in texts.files else PYTHON_CODE,
         settings=settings.from_script(texts.files.get(RUNNABLE, "")),
         calls=tuple(calls),
         nodes=placed,

@@ -9,11 +9,12 @@ from pathlib import Path
 import msgspec
 
 from .._common.files import write_atomic
+from .._common.text import counted
 from .._format import layout
 from .._format.folder import Manifest, Options, staged
+from .._format.gaps import Missing
 from .._format.model import Gap
 from .._format.storage import TraceError
-from .._format.words import counted
 from .._parsing.printed_graph import Statement
 from .process_log import ProcessLog
 from .reader import Reader, kind_of
@@ -75,7 +76,7 @@ class _Importer:
         def damaged(line: int, reason: str) -> None:
             self._damaged_count += 1
             if len(self._damaged) < _NAMED_DAMAGE:
-                self._damaged.append(Gap(f"the damaged record at {name}:{line}", reason))
+                self._damaged.append(Gap(Missing.RECORD.part(name, line), reason))
 
         named_rank = next(map(int, reversed(_RANK.findall(name))), None)
         processes: dict[tuple[int | None, int], ProcessLog] = {}
@@ -111,7 +112,7 @@ class _Importer:
         if self._damaged_count:
             self.notes.append(f"left out {counted(self._damaged_count, 'damaged record')}")
         if more := self._damaged_count - len(self._damaged):
-            return [*self._damaged, Gap(f"{more} more damaged records", "they cannot be read")]
+            return [*self._damaged, Gap(Missing.MORE_RECORDS.part(more), "they cannot be read")]
         return self._damaged
 
     def _quote(self, statements: Iterable[Statement]) -> None:

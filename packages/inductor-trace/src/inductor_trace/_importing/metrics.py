@@ -7,11 +7,11 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._common.text import first_line
 from .._format.model import Compile, GraphBreak
 from .._parsing.compiles import Context
 from .._parsing.stacks import function_name
 
-_RECOMPILE_ID = re.compile(r".*\d_[1-9]\d*(\.\d+)?")
 _RESUMED_AT = re.compile(r"torch_dynamo_resume_in_.+_at_(\d{1,9})")
 
 
@@ -44,12 +44,12 @@ def fill_in(context: Context, metrics: Metrics, previous: Compile | None) -> Non
         compile.started = metrics.start_time
     if not compile.phases and 0 < (seconds := metrics.entire_frame_compile_time_s or 0) < 1e9:
         compile.phases["phases not recorded"] = seconds
-    if context.failed_guards is not None or _RECOMPILE_ID.fullmatch(compile.id):
+    if context.failed_guards is not None or context.is_recompile:
         reason = metrics.recompile_reason or "the reason is not recorded in this log"
         context.recompiled(context.failed_guards or reason)
     if not compile.graph_breaks and metrics.num_graph_breaks != 0:
         compile.graph_breaks += [
-            GraphBreak(reason=text.strip().partition("\n")[0], file=compile.file, line=None)
+            GraphBreak(reason=first_line(text), file=compile.file, line=None)
             for text in metrics.restart_reasons or ()
         ]
     # The line of such a break shows only in the name of the function that goes on after it.

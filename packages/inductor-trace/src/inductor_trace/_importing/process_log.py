@@ -14,16 +14,16 @@ from msgspec import Struct
 from .._format import layout
 from .._format.model import Compile, Frame, Process
 from .._format.writer import Writer
+from .._parsing import records
 from .._parsing.compiles import AOT_SPAN, Compiles
 from .._parsing.printed_graph import Statement
-from .compile_log import CompileLog, makes_graph
+from .compile_log import CompileLog
 from .extra_records import Shelf
 from .metrics import Metrics, fill_in
 from .reader import Record, kind_of, loose_json
 
 _FRAME_ID = re.compile(r"!?\d{1,9}(/\d{1,9}){0,2}")
 _FILE_NUMBER = re.compile(r'"filename": (\d{1,9})\b')
-_METRICS = {"compilation_metrics": False, "bwd_compilation_metrics": True}
 
 
 class _Frame(Struct):
@@ -63,34 +63,34 @@ class ProcessLog:
     def add(self, record: Record) -> None:
         """Raises `msgspec.DecodeError` for a record of an unexpected shape."""
         kind, metadata = kind_of(record), next(iter(record.fields.values()))
-        if kind == "str":
+        if kind == records.STRING:
             text, number = msgspec.convert(metadata, tuple[str | None, int])
             self._strings[number] = text or "(unknown)"
             return
         if type(rank := record.fields.get("rank")) is int and 0 <= rank < 10**9:
             self._rank = rank
         frame_id = _frame_id(record.fields)
-        if kind == "chromium_event":
+        if kind == records.SPAN:
             self._span(record.payload, frame_id)
             return
-        if kind == "torch_version" and isinstance(about := loose_json(record.payload), dict):
+        if kind == records.TORCH_VERSION and isinstance(about := loose_json(record.payload), dict):
             self._process.torch = str(about.get("pytorch_version"))
         log = self._log_for(kind, frame_id)
         if log is None:
             self._shelve(kind, record)
-        elif kind in _METRICS:
+        elif kind in (records.METRICS, records.BACKWARD_METRICS):
             metrics = msgspec.convert(metadata, Metrics)
             self._process.torch = self._process.torch or metrics.pytorch_version
             if metrics.python_version:
                 self._process.python = metrics.python_version.split(" ")[0]
-            if not _METRICS[kind]:
+            if kind == records.METRICS:
                 fill_in(log.context, metrics, self._ended)
                 self._ended = log.context.compile
-            log.add_metrics(metadata, _METRICS[kind])
+            log.add_metrics(metadata, backward=kind == records.BACKWARD_METRICS)
         elif "has_payload" in record.fields:
             log.add_payload(kind, record.payload)
         else:
-            if kind == "dynamo_start":
+            if kind == records.DYNAMO_START:
                 self._start(log, msgspec.convert(metadata, _Start).stack)
             log.shelf.add_header(self._with_file_names(record))
 
@@ -107,13 +107,13 @@ class ProcessLog:
         log = self._latest.get(frame_id)
         if frame_id is None:
             is_over = log is None or log.context.compile.finished
-            if is_over and (makes_graph(kind) or kind == "before_pre_grad_graph"):
+            if is_over and (kind in records.GRAPH_FILES or kind == records.PRE_GRAD_GRAPH):
                 return self._begin(None, "inductor_compile")
             return None if is_over else log
         # Ids repeat after `torch.compiler.reset()`.
         again = log is not None and (
-            (kind == "dynamo_start" and log.started)
-            or (kind == "recompile_reasons" and log.context.compile.finished)
+            (kind == records.DYNAMO_START and log.started)
+            or (kind == records.RECOMPILE and log.context.compile.finished)
         )
         return self._begin(frame_id, "dynamo") if log is None or again else log
 

@@ -22,6 +22,7 @@ from typing import IO, Any
 import msgspec
 
 from .._format.storage import TraceError
+from .._parsing import records
 
 # What torchrun, torch's own logging, srun and mpirun put before each line of a rank.
 _PREFIX = re.compile(rb"(?:\[[A-Za-z_]*(\d+)\]: ?| *(\d+): |\[\d+,(\d+)\] ?<std\w+>: ?){1,3}")
@@ -147,11 +148,8 @@ class Reader:
 
 
 def kind_of(record: Record) -> str:
-    """The record's first key, or for an artifact its name."""
     kind, metadata = next(iter(record.fields.items()))
-    if kind in ("artifact", "graph_dump") and isinstance(metadata, dict):
-        return str(metadata.get("name", kind))[:100]
-    return kind[:100]
+    return records.name_of(kind, lambda: metadata)[:100]
 
 
 def loose_json(text: str) -> Any:

@@ -9,11 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from .._common.frames import user_frame
 from .._format.model import Compile, Frame
 from .._format.times import Span
 from . import messages
 from .phases import PhaseClock
-from .stacks import function_name, user_frames
+from .stacks import function_name
 
 # Spans that begin a compile with no frame id: AOTInductor, and direct calls of Inductor.
 AOT_SPAN = "compile_fx_aot"
@@ -25,6 +26,7 @@ class Context:
     """A compile, and what its graphs need to know of it."""
 
     compile: Compile
+    is_recompile: bool = False
     caller: Frame | None = None
     root_variable: str | None = None
     pre_grad_graph: str | None = None
@@ -39,7 +41,7 @@ class Context:
         *callers, function = stack
         self.compile.function = function_name(function.function)
         self.compile.file, self.compile.line = function.file, function.line
-        self.caller = next(reversed(user_frames(callers)), None)
+        self.caller = user_frame(callers)
         if self.failed_guards is not None:  # Some versions of torch tell of those first.
             self.recompiled(self.failed_guards)
 
@@ -107,11 +109,13 @@ class Compiles:
         else:
             name, function = _name(frame_id), "a function first compiled before recording"
         compile = Compile(id=self.unique(name), function=function, started=now)
+        frame, _, number = (frame_id or "").rpartition("/")
+        is_recompile = span != AOT_SPAN and frame != "" and number != "0"
         # Past the recompile limit, torch does not say which function it is about.
-        if not name.endswith("_0") and (first := self._latest.get(f"{name.rpartition('_')[0]}_0")):
+        if is_recompile and (first := self._latest.get(_name(f"{frame}/0"))):
             known = first.compile
             compile.function, compile.file, compile.line = known.function, known.file, known.line
-        self._latest[name] = Context(compile)
+        self._latest[name] = Context(compile, is_recompile)
         return self._latest[name]
 
     def unique(self, name: str) -> str:

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from .._common.frames import user_frame
 from .._format.model import Compile, Failure, Frame, GraphBreak, Recompile
-from .stacks import parse_frames, user_frames
+from .stacks import stack_in
 
 _HEADLINE = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.+)", re.MULTILINE)
 _EMPTY_HINTS = ("Please report an issue", "This graph break is fundamental", "This is likely to be")
 _MAX_DETAILS = 20_000
+
+GuardKind = Literal["shape", "mode", "dtype", "constant"]
+# The first that matches decides.
+_GUARD_KINDS: dict[GuardKind, str] = {
+    "shape": r"(size|stride) mismatch",
+    "mode": r"GLOBAL_STATE|requires_grad|\.training",
+    "dtype": r"dtype mismatch",
+    "constant": r" == ",
+}
 
 
 def graph_break(text: str) -> GraphBreak:
     message = text.split("\nTraceback (most recent call last)")[0].removesuffix("NoneType: None\n")
     explanation, _, stack = message.partition("User code traceback:")
     place: tuple[str | None, int | None] = (None, None)
-    if frames := user_frames(parse_frames(stack)):
-        place = frames[-1].file, frames[-1].line
+    if frame := user_frame(stack_in(stack)):
+        place = frame.file, frame.line
     elif match := re.search(r"in user code at (.+):(\d+)", explanation):
         place = match[1], int(match[2])
     own_part = explanation.split("*** While handling")[0]
@@ -36,8 +46,7 @@ def graph_break(text: str) -> GraphBreak:
 def recompile(compile: Compile, guards: Sequence[str], caller: Frame | None) -> Recompile:
     """`guards` has one failure for each earlier compile, the most recently used first."""
     first = guards[0] if guards else "Dynamo gave no reason"
-    frames = user_frames(parse_frames(first))
-    frame = frames[-1] if frames else caller
+    frame = user_frame(stack_in(first)) or caller
     return Recompile(
         reason=_guard(first),
         file=frame.file if frame else compile.file,
@@ -51,8 +60,7 @@ def recompile(compile: Compile, guards: Sequence[str], caller: Frame | None) -> 
 def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) -> Failure:
     message = str(metrics.get("fail_reason") or "")
     place = metrics.get("fail_user_frame_filename"), metrics.get("fail_user_frame_lineno")
-    frames = user_frames(parse_frames(message.partition("from user code:")[2]))
-    if frame := blamed or (frames[-1] if frames else None):
+    if frame := blamed or user_frame(stack_in(message.partition("from user code:")[2])):
         place = frame.file, frame.line
     elif not place[0]:
         place = compile.file, compile.line
@@ -66,8 +74,9 @@ def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) 
     )
 
 
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".split("\n")[0]
+def guard_kind(guard: str) -> GuardKind | None:
+    """What a failed guard, as in `Recompile.reason`, was about."""
+    return next((kind for kind, pattern in _GUARD_KINDS.items() if re.search(pattern, guard)), None)
 
 
 def _guard(text: str) -> str:

@@ -17,12 +17,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .._common.files import replacing, write_atomic
+from .._common.text import error_line
 from .._format.folder import Options
+from .._format.gaps import in_graph
 from .._format.graph_files import Facts, artifact_files, placed
 from .._format.model import Frame, Gap, Graph, Process
 from .._format.writer import Writer
 from .._parsing.compiles import Compiles, Context
-from .._parsing.messages import one_line
 from .._parsing.phases import RECORDING, PhaseClock
 
 _UNKNOWN_CALLER = Frame("<torch.nn>", 0, "")
@@ -100,7 +101,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            self.gap(part, one_line(error))
+            self.gap(part, error_line(error))
 
     @contextmanager
     def work(self, part: str) -> Iterator[None]:
@@ -161,7 +162,7 @@ class Session:
             compile.graphs.append(graph.id)
             self.save_compile(context)
         for gap in facts.gaps:
-            self.gap(f"{gap.part} of {graph.id}", gap.reason)
+            self.gap(in_graph(gap.part, graph.id), gap.reason)
         if cache_key is not None:
             activity.loaded[cache_key] = graph.id
         activity.folder, activity.written_logs = self.writer.graph_folder(graph.id), {}

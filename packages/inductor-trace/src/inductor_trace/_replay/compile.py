@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +14,7 @@ from torch._inductor import compile_fx, config
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
-from .._common.text import setting_value
+from .._common.text import did_you_mean, setting_value, split_setting
 from .._format.model import GraphKind
 from .._format.recipe import Recipe
 from .._format.storage import TraceError
@@ -40,13 +39,12 @@ def stored_settings(texts: Mapping[str, str]) -> tuple[dict[str, Any], list[str]
 
 
 def given_setting(text: str) -> tuple[str, Any]:
-    name, equals, word = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise TraceError(f"--config takes KEY=VALUE, such as max_fusion_size=8, not {text!r}")
+    try:
+        name, word = split_setting(text)
+    except ValueError as error:
+        raise TraceError(str(error)) from error
     if name not in config._config:
-        near = difflib.get_close_matches(name, config._config, 3)
-        hint = f"; did you mean {' or '.join(near)}?" if near else ""
-        raise TraceError(f"Inductor has no setting {name!r}{hint}")
+        raise TraceError(f"Inductor has no setting {name!r}{did_you_mean(name, config._config)}")
     if name in _FIXED:
         raise TraceError(f"{name} is always {_FIXED[name]} in a replay")
     value = setting_value(word)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import shutil
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,12 +13,13 @@ from msgspec.structs import replace
 from .._analysis.diff.model import Diff
 from .._analysis.diff.side import Side
 from .._analysis.diff.traces import compare_graphs, setting_changes
+from .._common.modules import ModuleError, load_module
+from .._common.text import error_line
 from .._format import layout, storage
 from .._format.load import load
 from .._format.model import Graph, Trace
 from .._format.recipe import Recipe
 from .._format.storage import TraceError
-from .._parsing import messages
 from .._recording.record import record
 
 _SKIPPED = ("sources", "report", "graph_diagram", "orig_fx_graph_diagram")
@@ -54,10 +53,14 @@ def replay(
     `output` gets the trace of the one or two compiles.
     """
     home = folder / layout.GRAPHS / graph.id
-    text = storage.read_text(home / "fx_graph_readable.py")
+    text = storage.read_text(home / layout.READABLE)
     if text is None:
         raise TraceError(f"{graph.id} cannot be replayed: the trace lacks its fx_graph_readable.py")
-    _import(modules)
+    try:
+        for module in modules:
+            load_module(module)
+    except ModuleError as error:
+        raise TraceError(str(error)) from error
     from . import compile as compiler
 
     stored, left_out = compiler.stored_settings(graph.settings)
@@ -72,7 +75,7 @@ def replay(
                 for settings in ([stored, stored | given] if given else [stored])
             ]
         except Exception as error:
-            cause = str(error) if isinstance(error, TraceError) else messages.one_line(error)
+            cause = str(error) if isinstance(error, TraceError) else error_line(error)
             raise TraceError(f"{graph.id} cannot be replayed: {cause}") from error
         notes += _run_in_turns(runs, bool(saved))
     if (folder / layout.SOURCES).is_dir():
@@ -92,26 +95,11 @@ def replay(
     return same, replace(changed, changes=(*settings, *changed.changes))
 
 
-def _import(modules: Sequence[str]) -> None:
-    for module in modules:
-        is_file = module.endswith(".py")
-        if is_file and not Path(module).is_file():
-            raise TraceError(f"cannot import {module}: there is no such file")
-        folder = str(Path(module).resolve().parent if is_file else Path.cwd())
-        sys.path.append(folder)
-        try:
-            importlib.import_module(Path(module).stem if is_file else module)
-        except Exception as error:
-            raise TraceError(f"cannot import {module}: {messages.one_line(error)}") from error
-        finally:
-            sys.path.remove(folder)
-
-
 def _recipe(home: Path, notes: list[str]) -> Recipe:
     if (home / layout.REPLAY_FILE).exists():
         return storage.read(home / layout.REPLAY_FILE, Recipe)
     notes.append("This trace lacks what kernels are named after, so their names are not compared.")
-    script = storage.read_text(home / "fx_graph_runnable.py") or ""
+    script = storage.read_text(home / layout.RUNNABLE) or ""
     return Recipe(sizes={name: int(size) for name, size in _SIZE.findall(script)})
 
 
@@ -126,7 +114,7 @@ def _run_in_turns(runs: Sequence[Callable[[], object]], has_inputs: bool) -> lis
                 run()
     except Exception as error:
         hint = "" if has_inputs else " on random inputs (run --save-inputs keeps real ones)"
-        return [f"It compiled, but did not run{hint}: {messages.one_line(error)}"]
+        return [f"It compiled, but did not run{hint}: {error_line(error)}"]
     return []
 
 

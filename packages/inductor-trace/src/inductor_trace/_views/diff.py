@@ -10,7 +10,7 @@ import jinja2
 from rich.text import Text
 
 from .._analysis.diff.model import Change, Diff, Line
-from .._common.text import plain
+from .._common.text import counted, plain
 from .._format import words
 from .screen import Screen
 
@@ -57,7 +57,7 @@ class DiffScreen(Screen):
 def headline(diff: Diff) -> str:
     counts = Counter(f"{change.subject} {change.how}" for change in diff.changes)
     kinds = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
-    return f"{words.counted(len(diff.changes), 'change')}: {kinds}" if counts else "No changes"
+    return f"{counted(len(diff.changes), 'change')}: {kinds}" if counts else "No changes"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from .._analysis.ranks import Ranks
 from .._common.files import write_atomic
+from .._common.text import first_line
 from .._format import layout, storage
 from .._format.folder import read_manifest
 from .._format.load import load
@@ -66,7 +67,7 @@ def _draw(folder: Path, graph_id: str, part: Part) -> Drawing:
     try:
         svg = graphviz.pipe_string("dot", "svg", part.source, encoding="utf-8", quiet=True)
     except (graphviz.CalledProcessError, graphviz.ExecutableNotFound, OSError) as error:
-        reason = str(getattr(error, "stderr", None) or error).strip().split("\n")[0]
+        reason = first_line(str(getattr(error, "stderr", None) or error))
         return Drawing(graph_id, part, problem=f"dot could not lay out a diagram: {reason}")
     write_atomic(svg_file, svg)
     return Drawing(graph_id, part, svg)

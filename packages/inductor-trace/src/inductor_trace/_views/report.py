@@ -18,14 +18,13 @@ from typing import Any
 
 import jinja2
 
-from .._analysis.findings import findings
+from .._analysis.findings import findings, missing_part
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
 from .._format import layout, storage, words
 from .._format.model import Call, Compile, Graph, Source
 from .._format.places import Places
 from .diagrams import STYLES, Part
-from .terminal import missing_part
 
 _SCRIPTS = (
     "dom.js",
@@ -140,7 +139,7 @@ class _Data:
 
     def listings(self, graph: Graph, folder: Path) -> dict[str, Any]:
         return {
-            "graph": storage.read_text(folder / "fx_graph_transformed.py"),
+            "graph": storage.read_text(folder / layout.TRANSFORMED),
             "code": storage.read_text(folder / graph.code_file),
             "stacks": [[(self._files[f.file], f.line) for f in o.stack] for o in graph.origins],
             "origins": {node.name: node.origins for node in graph.nodes},

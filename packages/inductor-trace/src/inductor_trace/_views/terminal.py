@@ -10,10 +10,10 @@ from typing import Any
 
 from rich.text import Text
 
-from .._analysis.findings import findings
+from .._analysis.findings import findings, missing_part
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
-from .._common.text import plain
+from .._common.text import counted, plain
 from .._format import words
 from .._format.layout import REPORT
 from .._format.model import Call, Graph, Source, Trace, Unfused
@@ -44,7 +44,7 @@ class Terminal(Screen):
 
     def calls(self, title: str, calls: Sequence[tuple[Graph, Call]]) -> None:
         """Each call with its lines and its unfused neighbours, the costliest first."""
-        self._line((title, "bold"), f": {words.counted(len(calls), 'call')}")
+        self._line((title, "bold"), f": {counted(len(calls), 'call')}")
         for graph, call in sorted(calls, key=lambda pair: -self._totals.cost(pair[1]))[:_CALLS]:
             self._line()
             self._line((call.kernel, "bold"), wrap=True)
@@ -54,7 +54,7 @@ class Terminal(Screen):
                 for source in call.sources[:5]
             )
             if len(call.sources) > 5:
-                self._line((f"  and {words.counted(len(call.sources) - 5, 'lesser line')}", "dim"))
+                self._line((f"  and {counted(len(call.sources) - 5, 'lesser line')}", "dim"))
             index = graph.calls.index(call)
             pairs = [pair for pair in graph.unfused if index in (pair.first, pair.second)]
             for pair in sorted(pairs, key=lambda pair: -(pair.bytes or 0))[:4]:
@@ -66,18 +66,18 @@ class Terminal(Screen):
     def _overview(self) -> None:
         trace = self.trace
         kinds = Counter(graph.kind for graph in trace.graphs)
-        facts = [words.counted(len(trace.graphs), "graph")]
+        facts = [counted(len(trace.graphs), "graph")]
         if kinds:
             cached = sum(bool(graph.cached) for graph in trace.graphs)
             parts = [f"{count} {kind}" for kind, count in kinds.items()]
             facts[0] += f" ({', '.join(parts)}{f'; {cached} cached' if cached else ''})"
         facts += [
-            words.counted(sum(len(graph.calls) for graph in trace.graphs), "kernel call"),
-            words.counted(len(trace.graph_breaks), "graph break"),
-            words.counted(len(trace.recompiles), "recompile"),
+            counted(sum(len(graph.calls) for graph in trace.graphs), "kernel call"),
+            counted(len(trace.graph_breaks), "graph break"),
+            counted(len(trace.recompiles), "recompile"),
         ]
         if trace.failures:
-            facts.append(words.counted(len(trace.failures), "failed compile"))
+            facts.append(counted(len(trace.failures), "failed compile"))
         self._line((", ".join(facts), "bold"), wrap=True)
         if self._ranks.note:
             self._line(self._ranks.note, wrap=True)
@@ -155,7 +155,7 @@ class Terminal(Screen):
             self._heading("Not fused")
         for group in groups[:_PAIRS]:
             size = words.size(group.bytes)
-            where = f"  {size} through memory in {words.counted(group.count, 'place')}"
+            where = f"  {size} through memory in {counted(group.count, 'place')}"
             self._line("  ", self._ends(group.example), where, f" ({group.graph.kind})")
             self._line(f"    {group.example.reason}")
 
@@ -189,21 +189,6 @@ class Terminal(Screen):
 
     def _ends(self, pair: Unfused) -> Text:
         return Text(" -> ").join(map(self._place, (pair.first_source, pair.second_source)))
-
-
-def missing_part(trace: Trace, totals: Totals) -> str | None:
-    """Why a trace has no kernels or no times, if it has none."""
-    if not trace.compiles:
-        return "Nothing was compiled: torch.compile starts only when its result is called."
-    if not trace.graphs and trace.imported:
-        return "The log has no graph of Inductor's, so there are no kernels to show."
-    if not trace.graphs:
-        return "No graph reached Inductor, so there are no kernels to show."
-    if totals.timed or not totals.kernels or trace.imported:
-        return None
-    if trace.profiled:
-        return "No kernel was timed: a graph's first run is left out, so run it at least twice."
-    return "Kernels were not timed; add --profile (profile=True) for that."
 
 
 def _figures(call: Call) -> str:

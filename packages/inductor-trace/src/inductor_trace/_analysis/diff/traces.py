@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from ..._common.text import counted
 from ..._format.model import Failure, Graph, GraphBreak, Recompile
 from ..._format.storage import TraceError
-from ..._format.words import counted, duration
+from ..._format.words import duration
 from .. import signatures
 from . import graphs
 from .graphs import Placed

@@ -1,4 +1,4 @@
-"""Make Inductor's cache miss when this package has changed."""
+"""Keep a graph's data in Inductor's cache, so that a cache hit is recorded in full."""
 
 from __future__ import annotations
 
@@ -6,8 +6,35 @@ import functools
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
+
+from ..._format import layout
+from ..._format.gaps import Missing
+from ..._format.graph_files import Facts
+from ..._format.model import Gap, Graph
+from .collector import graph_kind
 
 _PACKAGE = Path(__file__).parents[2]
+# Set on a compiled graph, and so pickled into Inductor's cache with it.
+_ATTRIBUTE = "_inductor_trace_facts"
+
+
+def attach(compiled: Any, facts: Facts) -> None:
+    setattr(compiled, _ATTRIBUTE, facts.pack())
+
+
+def restore(compiled: Any) -> Facts:
+    """What `attach` has kept, or else the texts that Inductor keeps itself."""
+    if packed := getattr(compiled, _ATTRIBUTE, None):
+        return Facts.unpack(packed)
+    texts = {
+        layout.PYTHON_CODE: compiled.source_code,
+        layout.RUNNABLE: compiled.runnable_graph_str,
+        layout.TRANSFORMED: compiled.inductor_post_grad_graph_str,
+    }
+    reason = "it was loaded ready-made, and had been compiled without tracing"
+    gap = Gap(Missing.CALLS.part(), reason)
+    return Facts(Graph(kind=graph_kind(compiled.fx_kwargs)), texts, [gap])
 
 
 @functools.cache

@@ -14,8 +14,11 @@ import torch
 from msgspec.structs import replace
 from torch import fx
 
+from ..._common.text import error_line
 from ..._format.folder import Options
+from ..._format.gaps import Missing
 from ..._format.graph_files import Cost, Facts
+from ..._format.layout import CPP_CODE, PYTHON_CODE
 from ..._format.model import (
     Autotuning,
     Call,
@@ -30,7 +33,6 @@ from ..._format.model import (
 )
 from ..._parsing import settings, source_lines
 from ..._parsing.kernel_calls import kernel_at
-from ..._parsing.messages import one_line
 from ..timing.cpp_ranges import RANGE_PREFIX, add_cpp_ranges
 from . import markers
 from .costs import Sizes
@@ -66,7 +68,7 @@ class Build:
         try:
             yield
         except Exception as error:
-            if (gap := Gap(part, one_line(error))) not in self.gaps:
+            if (gap := Gap(part, error_line(error))) not in self.gaps:
                 self.gaps.append(gap)
 
     def begin_code(self) -> None:
@@ -171,7 +173,7 @@ class Build:
 
     def _keep_code(self) -> tuple[str, int]:
         """The code's file name, and how many lines Inductor has put before it since."""
-        name = "output_code.cpp" if self._aot else "output_code.py"
+        name = CPP_CODE if self._aot else PYTHON_CODE
         if self._code is None:
             return name, 0
         wrapper, kernels = self._code
@@ -182,11 +184,11 @@ class Build:
         if self._code is None:
             if not failed:
                 reason = "its code was generated in another process, or as an FX graph"
-                self.gaps.append(Gap("kernel calls", reason))
+                self.gaps.append(Gap(Missing.CALLS.part(), reason))
         elif lost := [work for work in self._works if work not in found]:
             names = {work.names[0] if work.names else work.leaves[0].get_name() for work in lost}
             reason = f"not found in the generated code: {', '.join(sorted(names)[:5])}"
-            self.gaps.append(Gap(f"{len(lost)} kernel calls", reason))
+            self.gaps.append(Gap(Missing.SOME_CALLS.part(len(lost)), reason))
 
     def _call(self, work: Work, site: markers.Site, offset: int, table: NodeTable) -> Call:
         modules: dict[str, float] = {}
@@ -203,6 +205,13 @@ class Build:
             bytes=self._sizes.value(work.bytes),
             flops=self._sizes.value(work.flops),
         )
+
+
+def graph_kind(arguments: Mapping[str, Any]) -> GraphKind:
+    """`arguments` are those that Inductor's inner compile was given."""
+    if arguments.get("is_backward"):
+        return "backward"
+    return "inference" if arguments.get("is_inference") else "forward"
 
 
 def _origin_shares(weights: Weights, table: NodeTable) -> list[tuple[Origin, float]]:

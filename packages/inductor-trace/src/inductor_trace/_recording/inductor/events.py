@@ -10,23 +10,18 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
 from ..._common.files import write_atomic
-from ..._format.layout import GUARDS_FILE
+from ..._format.layout import GUARDS_FILE, PRE_GRAD
 from ..._format.model import Frame
+from ..._parsing import records
 from ..._parsing.compiles import Context
 from ..session import Session
 from .collector import Build
-
-_GRAPH_TEXTS = {
-    "fx_graph_runnable": "fx_graph_runnable.py",
-    "before_post_grad_graph": "fx_graph_readable.py",
-    "inductor_post_grad_graph": "fx_graph_transformed.py",
-}
-_METRICS = ("compilation_metrics", "bwd_compilation_metrics")
 
 
 def pass_on(
@@ -36,15 +31,13 @@ def pass_on(
     metadata: Callable[[], Any],
     payload: Callable[[], Any],
 ) -> None:
-    if name == "chromium_event":
+    name = records.name_of(name, metadata)
+    if name == records.SPAN:
         _span(session, payload())
-        return
-    if name == "artifact":
-        name = metadata()["name"]
-    if build and name in _GRAPH_TEXTS:
-        if _GRAPH_TEXTS[name].removesuffix(".py") not in session.options.skip:
-            with session.work(_GRAPH_TEXTS[name]):
-                build.texts.setdefault(_GRAPH_TEXTS[name], payload())
+    elif build and (file := records.FX_GRAPH_FILES.get(name)):
+        if file not in build.texts and PurePath(file).stem not in session.options.skip:
+            with session.work(file):
+                build.texts[file] = payload()
     elif context := session.context:
         _compile_record(session, context, name, metadata, payload)
 
@@ -56,31 +49,31 @@ def _compile_record(
     metadata: Callable[[], Any],
     payload: Callable[[], Any],
 ) -> None:
-    if name == "dynamo_start":
+    if name == records.DYNAMO_START:
         # The record's own stack can leave out the line that made the call.
         context.started([*_callers(), _frame(metadata()["stack"][-1])])
         session.save_compile(context)
-    elif name == "dynamo_graph_break_reason":
+    elif name == records.GRAPH_BREAK:
         context.graph_break(payload())
-    elif name == "recompile_reasons":
+    elif name == records.RECOMPILE:
         context.recompiled(payload())
-    elif name in _METRICS:
+    elif name in (records.METRICS, records.BACKWARD_METRICS):
         metrics = metadata()
         context.ended(metrics)
-        session.writer.write_metrics(context.compile.id, metrics, name != _METRICS[0])
-    elif name == "dynamo_cpp_guards_str" and "guards" not in session.options.skip:
+        session.writer.write_metrics(context.compile.id, metrics, name == records.BACKWARD_METRICS)
+    elif name == records.GUARDS and "guards" not in session.options.skip:
         with session.work("guards"):
             write_atomic(session.writer.compile_folder(context.compile.id) / GUARDS_FILE, payload())
-    elif name == "dynamo_output_graph":
+    elif name == records.DYNAMO_GRAPH:
         context.root_variable, context.compile.module = _root_module()
         _keep_pre_grad(session, context, payload)
-    elif name == "before_pre_grad_graph" and context.compile.file is None:
+    elif name == records.PRE_GRAD_GRAPH and context.compile.file is None:
         _keep_pre_grad(session, context, payload)
 
 
 def _keep_pre_grad(session: Session, context: Context, payload: Callable[[], str]) -> None:
     if "fx_graph_pre_grad" not in session.options.skip:
-        with session.work("fx_graph_pre_grad.py"):
+        with session.work(PRE_GRAD):
             context.pre_grad_graph = payload().split("\n\n # graph id")[0]
 
 

@@ -15,17 +15,17 @@ import torch
 
 from ..._common.torch_version import check_torch
 from ..._format.folder import Options
+from ..._format.gaps import Missing
 from ..._format.graph_files import Facts
 from ..._format.layout import REPLAY_FILE
-from ..._format.model import CallKind, Gap, Graph, GraphKind
+from ..._format.model import CallKind
 from ..launch import number_in_environment
 from ..patches import WRAPPER_CODE, Patches
 from ..session import Session
 from ..timing.timer import Timing
-from . import events, origins, replay_data
+from . import cache, events, origins, replay_data
 from .autotuning import describe_round
-from .cache import code_version
-from .collector import Build
+from .collector import Build, graph_kind
 from .logs import LogTap
 from .schedule import extern_work, generated_work
 
@@ -33,10 +33,9 @@ check_torch("inductor-trace")
 
 Original = Callable[..., Any]
 
-# Set on a compiled graph, and so pickled into Inductor's cache with it.
-_FACTS = "_inductor_trace_facts"
-_CALLS, _LINES, _CACHE = "kernel calls", "source lines", "graphs from the cache"
-_INPUTS = "input tensors"
+# The parts of a trace that hooks collect, as a gap names them.
+_EVENTS, _GRAPH, _CALLS = Missing.EVENTS.part(), Missing.GRAPH.part(), Missing.CALLS.part()
+_LINES, _CACHE, _INPUTS = "source lines", "graphs from the cache", "input tensors"
 
 
 class _Thread(threading.local):
@@ -81,7 +80,7 @@ class Recorder:
 
     def pause_for(self, other: Path) -> None:
         self.stop()
-        self._gap("part of the program", f"it was recorded into {other} instead")
+        self._gap(Missing.PART_OF_PROGRAM.part(), f"it was recorded into {other} instead")
 
     def flush(self) -> None:
         self.timing.flush()
@@ -94,7 +93,7 @@ class Recorder:
             return functools.partial(self._print_ir, name)
 
         hooks: list[tuple[str, Callable[..., Any], str]] = [
-            ("_logging._internal:trace_structured", self._record, "compiles and graph breaks"),
+            ("_logging._internal:trace_structured", self._record, _EVENTS),
             ("fx.node:Node.replace_all_uses_with", self._replace_node, _LINES),
             ("_inductor.compile_fx:_recursive_joint_graph_passes", self._joint_passes, _LINES),
             ("_inductor.compile_fx:fx_codegen_and_compile", self._compile_graph, "graphs"),
@@ -149,7 +148,7 @@ class Recorder:
         self, emit: Original, name: str, metadata_fn: Callable[[], Any] = dict, **kwargs: Any
     ) -> None:
         emit(name, metadata_fn, **kwargs)
-        with self.session.guard("compiles and graph breaks"):
+        with self.session.guard(_EVENTS):
             if self._logs:
                 self._logs.refresh()
             payload = kwargs.get("payload_fn", lambda: None)
@@ -177,22 +176,23 @@ class Recorder:
         with self.session.work(_CACHE):
             places = "" if gm is None else origins.fingerprint(gm)
         ranges = self._options.profile and torch._inductor.config.cpp_wrapper
-        details.inductor_trace = f"{places} {code_version()} {sorted(self._options.skip)} {ranges}"
+        details.inductor_trace = (
+            f"{places} {cache.code_version()} {sorted(self._options.skip)} {ranges}"
+        )
 
     def _cache_hit(self, load: Original, *args: Any, **kwargs: Any) -> Any:
         result = load(*args, **kwargs)
         if (compiled := result[0]) is not None:
             with self.session.work(_CACHE):
-                packed = getattr(compiled, _FACTS, None)
-                facts = Facts.unpack(packed) if packed else _facts_of_untraced(compiled)
+                facts = cache.restore(compiled)
                 self._add_graph(compiled, facts, compiled._fx_graph_cache_key or compiled.cache_key)
         return result
 
     def _compile_graph(self, compile_graph: Original, gm: Any, *args: Any, **kwargs: Any) -> Any:
         outer, build = self._thread.build, None
-        with self.session.work("a graph"):
+        with self.session.work(_GRAPH):
             origins.stamp(gm)
-            build = Build(gm, _kind(kwargs), bool(_virtual().aot_compilation), self._options)
+            build = Build(gm, graph_kind(kwargs), bool(_virtual().aot_compilation), self._options)
             if "replay" not in self._options.skip:
                 with build.guard("what replay needs"):
                     build.texts[REPLAY_FILE] = replay_data.describe(gm, kwargs)
@@ -206,10 +206,10 @@ class Recorder:
         finally:
             self._thread.build = outer
         if build:
-            with self.session.work("a graph"):
+            with self.session.work(_GRAPH):
                 facts = build.facts(failed=False)
                 if not facts.graph.aot:
-                    setattr(compiled, _FACTS, facts.pack())
+                    cache.attach(compiled, facts)
                 self._add_graph(compiled, facts, None)
         return compiled
 
@@ -311,9 +311,9 @@ class Recorder:
         return [] if self._thread.printing_ir else generate(node)
 
     def _autotune(
-        self, tune: Original, cache: Any, name: str, input_nodes: Any, *args: Any, **kwargs: Any
+        self, tune: Original, selector: Any, name: str, input_nodes: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        timings = tune(cache, name, input_nodes, *args, **kwargs)
+        timings = tune(selector, name, input_nodes, *args, **kwargs)
         if (build := self._thread.build) and timings:
             with build.guard("autotuning"):
                 # Asked while lowering, so the node being lowered is the one that is tuned.
@@ -339,27 +339,11 @@ def _virtual() -> Any:
     return sys.modules["torch._inductor.virtualized"].V
 
 
-def _kind(settings: dict[str, Any]) -> GraphKind:
-    if settings.get("is_backward"):
-        return "backward"
-    return "inference" if settings.get("is_inference") else "forward"
-
-
 def _place() -> tuple[int | None, int | None]:
     """This process's rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return number_in_environment("RANK"), number_in_environment("WORLD_SIZE")
-
-
-def _facts_of_untraced(compiled: Any) -> Facts:
-    texts = {
-        "output_code.py": compiled.source_code,
-        "fx_graph_runnable.py": compiled.runnable_graph_str,
-        "fx_graph_transformed.py": compiled.inductor_post_grad_graph_str,
-    }
-    gap = Gap(_CALLS, "it was loaded ready-made, and had been compiled without tracing")
-    return Facts(Graph(kind=_kind(compiled.fx_kwargs)), texts, [gap])
 
 
 def _hide_from_dynamo() -> None:

@@ -10,17 +10,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..._parsing.kernel_calls import likely_kernel
+
 _TAG = "inductor-trace call"
 _MARKER = re.compile(rf"\s*(?:#|//) {_TAG} (\d+)")
 _CALLEE = re.compile(r"([A-Za-z_][\w.]*)\(")
-# What an operator's call looks like where the scheduler does not know its name.
-_OPERATOR = re.compile(
-    r"(extern_kernels|torch\.ops|aten|inductor_ops)\.[\w.]+|[\w.]+\.(run|copy_|set_|item)"
-    r"|call_\w*triton\w*|aoti_torch_(\w+_(cpu|cuda|xpu|mps)|cpu|cuda|xpu|mps)_\w+"
-    r"|aoti_torch_(copy_|item_\w+|index_put_out|scatter_\w+|proxy_executor_call_function)"
-    r"|aoti_torch_call_dispatcher|PyObject_CallObject"
-)
-_DISPATCHERS = ("aoti_torch_proxy_executor", "aoti_torch_call_dispatcher", "PyObject_CallObject")
 
 
 @dataclass(frozen=True)
@@ -71,14 +65,6 @@ def _find(lines: Sequence[str], span: range, names: Sequence[str]) -> Site | Non
             for name in (kernel, kernel.removeprefix("call_")):
                 if name in names:
                     return Site(index + 1, name)
-            if guess is None and _OPERATOR.fullmatch(callee):
-                guess = Site(index + 1, _operator_name(kernel, names))
+            if guess is None and (likely := likely_kernel(callee, names[0] if names else None)):
+                guess = Site(index + 1, likely)
     return guess
-
-
-def _operator_name(callee: str, names: Sequence[str]) -> str:
-    if callee.startswith(_DISPATCHERS) and names:
-        return names[0]
-    if method := re.fullmatch(r"(?!aten\.|torch\.)[\w.]+\.(copy_|set_|item)", callee):
-        return f"aten.{method[1]}"
-    return callee.removeprefix("call_")

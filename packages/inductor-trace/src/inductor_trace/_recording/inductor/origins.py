@@ -18,9 +18,10 @@ import torch
 from torch import fx
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from ..._common.frames import user_frames
 from ..._format.model import CALLER, Node, Origin
 from ..._parsing import operators, source_lines
-from ..._parsing.stacks import module_path, parse_frames, user_frames
+from ..._parsing.stacks import module_path, stack_in
 from .attribution import weight_of
 
 _KEY = "inductor_trace_origin"
@@ -230,7 +231,7 @@ class NodeTable:
             return None
         if found not in self._parsed:
             stack, module, pre_grad = found
-            frames = user_frames(parse_frames(stack))
+            frames = user_frames(stack_in(stack))
             path = None if module is None else module_path(module)
             self._parsed[found] = Origin(frames, path, pre_grad) if frames else None
         return self._parsed[found]

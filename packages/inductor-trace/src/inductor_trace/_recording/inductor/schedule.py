@@ -12,6 +12,7 @@ import sympy
 from torch import fx
 
 from ..._format.model import CallKind, StepKind
+from ..._parsing.kernel_calls import library_kind
 from . import costs
 from .attribution import Attribution, weight_of
 from .fusion_reasons import Access, Side, explain
@@ -88,7 +89,7 @@ def extern_work(node: Any) -> Work | None:
     if type(kernel).__name__ in _NO_CALL:
         return None
     names = [getattr(kernel, f"{language}_kernel_name", None) for language in ("python", "cpp")]
-    kind: CallKind = "extern" if (names[0] or "").startswith("extern_kernels.") else "fallback"
+    kind = library_kind(names[0] or "")
     if type(kernel).__name__ == "UserDefinedTritonKernel":
         kind = "triton"
     return Work(list(node.get_nodes()), [name for name in names if name], kind)
