@@ -161,7 +161,7 @@ def test_dynamic(pair, compiles, dynamic, count):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"blocks": "Layr"}, ValueError, "matches 'Layr'; the closest are 'Layer'"),
+        ({"blocks": "Layr"}, ValueError, "matches 'Layr'; did you mean Layer"),
         ({"blocks": nn.Conv2d}, ValueError, "matches 'Conv2d'"),
         ({"blocks": 3}, TypeError, "named by a module class"),
         ({"blocks": []}, ValueError, "blocks is empty"),

@@ -1,10 +1,10 @@
-"""Compile each distinct region of a PyTorch model once, and keep whole-model speed."""
+"""Compile each distinct region of a PyTorch model once."""
 
-from ._backend import compile_subgraphs
+from ._blocks.api import compile, report, restore
+from ._blocks.report import Report
 from ._common._version import __version__
-from ._mark import region
-from ._model import compile, report, restore
-from ._report import Report
+from ._marked.backend import compile_subgraphs
+from ._marked.mark import region
 from ._warning import RegionalWarning
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Every private torch name that the package uses, and every difference between versions."""
+"""Dynamo, AOTAutograd and Inductor, through their private names, in every supported version."""
 
 from .._common.torch_version import check_torch
 

@@ -15,7 +15,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.autograd import profiler
 from torch.autograd.graph import increment_version
 
-from .frames import without_disable
+from .guards import without_disable
 
 _KNOWN_LAYERS = {
     "aot_module_simplified.<locals>.forward",
@@ -24,7 +24,7 @@ _KNOWN_LAYERS = {
 }
 
 
-def shortened(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+def without_wrappers(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
     """What Inductor made of a graph, or a function that does the same in fewer steps."""
     graph = _innermost(without_disable(compiled))
     if graph is None or not getattr(compiled, "serialize", None):

@@ -14,23 +14,23 @@ from typing import Any
 
 from torch import nn
 
-from .._stand_in import StandIn
-from . import frames
+from .._torch import context
+from .stand_in import StandIn
 
 # The children that lead to a module with recorders, by name. A leaf is an empty dict.
-Routes = dict[str, "Routes"]
+HookPaths = dict[str, "HookPaths"]
 
 
-def find_routes(block: nn.Module) -> Routes:
-    routes = {}
+def find_hook_paths(block: nn.Module) -> HookPaths:
+    paths = {}
     for name, child in block._modules.items():
         # A hook of the user's must be called with the real module, never with a stand-in.
         if child is None or _has_other_hooks(child):
             continue
-        below = find_routes(child)
+        below = find_hook_paths(child)
         if below or child._forward_hooks:
-            routes[name] = below
-    return routes
+            paths[name] = below
+    return paths
 
 
 def _is_recorder(hook: Any) -> bool:
@@ -60,19 +60,19 @@ def _note(module: Any, args: Any, output: Any) -> None:
     module.regional_notes.append((module.regional_slot, args, output))
 
 
-class Detour:
+class OutputHookProxy:
     """`block` stands in for the given one during a call, and `finish` replays the recorders."""
 
-    def __init__(self, block: nn.Module, routes: Routes) -> None:
+    def __init__(self, block: nn.Module, paths: HookPaths) -> None:
         self._stand_ins: list[StandIn] = []
         self._recorded: list[nn.Module] = []
         self._notes: list[tuple[int, Any, Any]] = []
-        self.block = self._copy(block, routes, {})
+        self.block = self._copy(block, paths, {})
 
-    def _copy(self, module: nn.Module, routes: Routes, replaced: dict[str, Any]) -> Any:
-        if routes:
+    def _copy(self, module: nn.Module, paths: HookPaths, replaced: dict[str, Any]) -> Any:
+        if paths:
             children = replaced["_modules"] = module._modules.copy()
-            for name, below in routes.items():
+            for name, below in paths.items():
                 child = children.get(name)
                 if child is not None and not _has_other_hooks(child):
                     children[name] = self._copy(child, below, self._hooks_for(child))
@@ -81,7 +81,7 @@ class Detour:
 
     def _hooks_for(self, module: nn.Module) -> dict[str, Any]:
         # A checkpoint recomputes when recording is over, and must meet the same code then.
-        if all(map(_is_idle, module._forward_hooks.values())) and not frames.in_checkpoint():
+        if all(map(_is_idle, module._forward_hooks.values())) and not context.in_checkpoint():
             return {"_forward_hooks": OrderedDict()}
         self._recorded.append(module)
         return {

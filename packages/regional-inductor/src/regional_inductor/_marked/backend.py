@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from ._rewrite import Rewriter
-from ._settings import Settings
-from ._torch import compilers, graphs, stock_regions
+from .._torch import compilers, graphs, nested_regions
+from .rewrite import Rewriter
+from .settings import Settings
 
 
 def regional(
@@ -20,7 +20,7 @@ def regional(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`backend="regional"`. The mode or options of `torch.compile` lie beneath a region's own."""
-    stock_regions.refuse_unsafe_uses()
+    nested_regions.refuse_unsafe_uses()
     common = compilers.checked_options(mode, options)
     Rewriter(lambda settings: settings.over(common), default=Settings({}, {})).rewrite(gm)
     return gm
@@ -43,7 +43,7 @@ def compile_subgraphs(
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"expected a torch.fx.GraphModule, not {type(gm).__name__}")
-    stock_regions.refuse_unsafe_uses()
+    nested_regions.refuse_unsafe_uses()
     backward = graphs.is_backward(gm)
 
     def one_direction(settings: Settings) -> Settings:

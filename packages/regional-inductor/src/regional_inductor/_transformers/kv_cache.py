@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ._stand_in import StandIn
+from .stand_in import StandIn
 
 # Attributes below that Dynamo must treat as symbols.
 SYMBOLIC = ("own_index", "own_length")
@@ -100,7 +100,7 @@ class _CacheStandIn(StandIn):
     __slots__ = ()
 
     def finish(self) -> None:
-        """A copy that the block has kept or returned goes on as the cache, under a second name."""
+        """A copy that the block has kept or returned lives on as the cache, under a second name."""
         super().finish()
         self.copy.__dict__ = self.original.__dict__
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._torch import compilers
+from .._torch import compilers
 
 # Inductor's options, a function of a graph and its example inputs, or None to run as traced.
 Compiler = Mapping[str, Any] | Callable[..., Any] | None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._stand_in import StandIn
+from .stand_in import StandIn
 
 
 def starts_checkpoint(function: Callable[..., Any], block: Any) -> bool:

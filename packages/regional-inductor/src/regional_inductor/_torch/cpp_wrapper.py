@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed
 
+from .._common.text import error_line
 from .._warning import warn
 
 # With torch 2.11's C++ wrapper, a failed Cholesky factorisation raises no error.
@@ -46,17 +47,16 @@ def inductor(
     options: Mapping[str, Any] | None = None,
     **name: str,
 ) -> Callable[..., Any]:
-    from .direct import shortened
+    from .direct import without_wrappers
 
     def compile_with(cpp_wrapper: bool) -> Any:
         chosen = {**(options or {}), "cpp_wrapper": cpp_wrapper}
         return torch._TorchCompileInductorWrapper(None, chosen, None, **name)(graph, inputs)
 
     try:
-        return shortened(compile_with(cpp_wrapper=True), inputs)
+        return without_wrappers(compile_with(cpp_wrapper=True), inputs)
     except BackendCompilerFailed as error:
-        failure = error.inner_exception
-        reason = f"{type(failure).__name__}: {failure}".splitlines()[0]
+        reason = error_line(error.inner_exception)
     compiled: Callable[..., Any] = compile_with(cpp_wrapper=False)
     warn(f"a block runs with Inductor's slower Python wrapper, as the C++ one failed: {reason}")
     return compiled

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from ._torch import graphs
+from .._torch import graphs
 
 
 class Cond(nn.Module):

@@ -12,17 +12,12 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame
-from torch._dynamo.comptime import comptime
-from torch._dynamo.utils import get_compilation_metrics
-from torch.autograd import forward_ad
-from torch.nn.modules import module
 
 # The arguments of `_run`, by name: the form in which guards take them.
 Call = dict[str, Any]
@@ -47,13 +42,6 @@ _SETTINGS = {
     "use_lamba_guard_for_object_aliasing": False,
 }
 _NO_LIMIT = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-_GLOBAL_HOOKS = (
-    module._global_forward_hooks,
-    module._global_forward_pre_hooks,
-    module._global_backward_hooks,
-    module._global_backward_pre_hooks,
-)
-_FORWARD_AD = "called in forward-mode differentiation"
 _serials = itertools.count()
 _cache_entries = eval_frame._debug_get_cache_entry_list
 
@@ -85,7 +73,7 @@ class Variant:
         return any(entry.guard_manager is self.guards for entry in _cache_entries(self._source))
 
 
-def nearest_refusal(variants: Collection[Variant], call: Call) -> str:
+def nearest_failed_guard(variants: Collection[Variant], call: Call) -> str:
     """The guard that `call` fails in the variant that it comes closest to, in the user's terms."""
     results = [variant.guards.check_verbose(call) for variant in variants]
     nearest = max(reversed(results), key=lambda result: result.num_guards_executed)
@@ -155,102 +143,6 @@ def _plain_guard(text: str) -> str:
     return re.sub(r"L\['(\w+)'\]", r"\1", text)
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """What Dynamo recorded of one attempt to compile a frame."""
-
-    id: str
-    seconds: float
-    has_graph: bool
-    graph_break: str
-    failure: str
-
-
-def last_attempt() -> object:
-    """A bookmark for `attempts_since`."""
-    records = get_compilation_metrics()
-    return records[-1] if records else None
-
-
-def attempts_since(bookmark: object) -> list[Attempt]:
-    newest_first = itertools.takewhile(
-        lambda record: record is not bookmark, reversed(get_compilation_metrics())
-    )
-    return [
-        Attempt(
-            id=str(record.compile_id),
-            seconds=(record.duration_us or 0) / 1e6,
-            has_graph=bool(record.graph_op_count),
-            graph_break=_headline(min(record.restart_reasons or [""])),
-            failure=_headline(record.fail_reason or ""),
-        )
-        for record in reversed(list(newest_first))
-        if record.is_forward and not record.is_runtime
-    ]
-
-
-def backward_seconds() -> dict[str, float]:
-    """The time of recent backward compiles, by the id of their forward's attempt."""
-    return {
-        str(record.compile_id): (record.duration_us or 0) / 1e6
-        for record in get_compilation_metrics()
-        if record.is_forward is False and not record.is_runtime
-    }
-
-
-def _headline(message: str) -> str:
-    lines = [line.strip() for line in message.splitlines()]
-    explanation = [line.removeprefix("Explanation: ") for line in lines if "Explanation: " in line]
-    return ": ".join(lines[:1] + explanation[:1])
-
-
-def recompile_limit() -> int:
-    return int(config.recompile_limit)
-
-
-def beyond_guards() -> str:
-    """Why no variant may run now although its guards pass, if there is a reason."""
-    if eval_frame._stance.stance == "force_eager":
-        return "the compiler's stance is force_eager"
-    if any(_GLOBAL_HOOKS):
-        return "a hook is registered for all modules"
-    # Compiled code would drop the tangents without an error.
-    return _FORWARD_AD if forward_ad._current_level >= 0 else ""
-
-
-def forward_hook_count(part: torch.nn.Module) -> int:
-    return len(part._forward_hooks) + len(part._forward_pre_hooks)
-
-
-def why_not_now() -> str:
-    """Why nothing can be compiled in the present context, if there is a reason."""
-    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
-        return "called by torch.jit.trace or torch.fx"
-    if torch._C._functorch.peek_interpreter_stack() is not None:
-        return "called inside a torch.func transform"
-    for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
-        if not mode.ignore_compile_internals():
-            return f"called under the dispatch mode {type(mode).__name__}"
-    return _FORWARD_AD if forward_ad._current_level >= 0 else ""
-
-
-def in_checkpoint() -> bool:
-    """Whether saved tensors go through hooks, as in a checkpoint and in its recomputation."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def inductor_flag(settings: Mapping[str, Any], name: str) -> bool:
-    """Whether `torch.compile(**settings)` would run Inductor with the option `name` on."""
-    from torch._inductor import config as inductor_config
-
-    if settings.get("backend") not in (None, "inductor"):
-        return False
-    options = torch._inductor.list_mode_options(settings.get("mode") or "default")
-    return bool(
-        {**options, **(settings.get("options") or {})}.get(name, getattr(inductor_config, name))
-    )
-
-
 @contextmanager
 def varying(dimensions: Collection[tuple[torch.Tensor, int]]) -> Iterator[None]:
     """Tell Dynamo that these dimensions will change, and leave the tensors as they were."""
@@ -264,7 +156,3 @@ def varying(dimensions: Collection[tuple[torch.Tensor, int]]) -> Iterator[None]:
             for name in set(vars(tensor)) - names:
                 if "dynamo" in name:
                     delattr(tensor, name)
-
-
-# Dynamo calls `at_trace_time(f)` as `f(context)` while it traces. Anywhere else it does nothing.
-at_trace_time: Callable[[Callable[[Any], None]], None] = comptime

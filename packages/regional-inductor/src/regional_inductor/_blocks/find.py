@@ -6,7 +6,6 @@ may try whose code. Dynamo's guards decide who runs it.
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -15,6 +14,8 @@ from itertools import chain
 
 import torch
 from torch import nn
+
+from .._common.text import did_you_mean
 
 Selector = str | type[nn.Module]
 
@@ -120,8 +121,7 @@ def named_blocks(model: nn.Module, selector: Selector) -> dict[str, nn.Module]:
     if not found:
         names = {text for path, m in model.named_modules() for text in (path, class_name(m))}
         wanted = selector if isinstance(selector, str) else selector.__name__
-        close = difflib.get_close_matches(wanted, sorted(names))
-        hint = f"; the closest are {', '.join(map(repr, close))}" if close else ""
+        hint = did_you_mean(wanted, sorted(names))
         raise ValueError(f"no module of this {class_name(model)} matches {wanted!r}{hint}")
     return found
 

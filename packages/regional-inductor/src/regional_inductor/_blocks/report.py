@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ._block import Block
-from ._group import Group
+from .._common.text import counted
+from .block import Block
+from .group import Group
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class GroupReport:
         calls = self.compiled_calls + self.fallback_calls
         lines = [
             f"{self.name} x{len(self.members)}: {_ranges(self.members)}",
-            f"  {_count(len(self.compiles), 'compile')} in {seconds:.1f} s",
+            f"  {counted(len(self.compiles), 'compile')} in {seconds:.1f} s",
             *(f"    {c.seconds:5.1f} s  {c.cause}" for c in self.compiles),
-            f"  {self.compiled_calls} of {_count(calls, 'call')} ran compiled",
+            f"  {self.compiled_calls} of {counted(calls, 'call')} ran compiled",
         ]
         for reason, members in self.fallbacks.items():
-            count = _count(sum(members.values()), "call")
+            count = counted(sum(members.values()), "call")
             lines.append(f"    {count} of {_ranges(list(members))}: {reason}")
         return "\n".join(lines)
 
@@ -79,10 +80,6 @@ def _group_report(group: Group, members: Mapping[str, Block]) -> GroupReport:
         compiled_calls=sum(block.compiled_calls for block in members.values()),
         fallbacks=fallbacks,
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _ranges(paths: Sequence[str]) -> str:

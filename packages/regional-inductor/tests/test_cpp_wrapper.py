@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from regional_inductor import RegionalWarning, region, report
-from regional_inductor._torch.cpu_inference import SUPPORTED
+from regional_inductor._torch.cpp_wrapper import SUPPORTED
 
 pytestmark = pytest.mark.skipif(not SUPPORTED, reason="needs torch 2.13")
 

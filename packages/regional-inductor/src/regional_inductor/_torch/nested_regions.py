@@ -110,8 +110,9 @@ def _refuse_shifted_arguments(output: Any) -> None:
         if len(nodes) > 1 and (ambiguous or misfit):
             raise RuntimeError(
                 f"torch.compiler.nested_compile_region on {name} is refused: a call passes one "
-                "tensor twice, or leaves one of several like tensors unused, and torch may then "
-                "give another call the wrong arguments. Mark it with regional_inductor.region."
+                "tensor twice, or leaves one of several tensors of the same shape and dtype "
+                "unused, and torch may then give another call the wrong arguments. Mark it with "
+                "regional_inductor.region."
             )
 
 

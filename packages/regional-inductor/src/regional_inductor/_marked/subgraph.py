@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ._torch import graphs
+from .._torch import graphs
 
 
-class Piece:
+class Subgraph:
     """Consecutive nodes. Since nothing lies between them, one call can take their place."""
 
     def __init__(self, owner: fx.GraphModule, nodes: Sequence[fx.Node]) -> None:

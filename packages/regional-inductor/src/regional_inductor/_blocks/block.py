@@ -12,16 +12,17 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from . import _kv_cache
-from ._checkpointing import run_checkpointed, starts_checkpoint
-from ._forward import Forward
-from ._group import Group
-from ._kv_cache import is_cache, narrow
-from ._stand_in import StandIn
-from ._torch import frames
-from ._torch.frames import Call, Variant, beyond_guards, pause_dynamo
-from ._torch.recorders import Detour, Routes, find_routes
-from ._warning import warn
+from .._torch import context, guards
+from .._torch.context import why_cannot_run
+from .._torch.guards import Call, Variant, pause_dynamo
+from .._transformers import kv_cache
+from .._transformers.checkpointing import run_checkpointed, starts_checkpoint
+from .._transformers.kv_cache import is_cache, narrow
+from .._transformers.output_hooks import HookPaths, OutputHookProxy, find_hook_paths
+from .._transformers.stand_in import StandIn
+from .._warning import warn
+from .group import Group
+from .patch_forward import Forward
 
 
 class Block(Forward):
@@ -30,9 +31,9 @@ class Block(Forward):
         self.group = group
         self.compiled_calls = 0
         self.fallbacks: Counter[str] = Counter()
-        self._kin = group.kin(constants)
+        self._subgroup = group.subgroup(constants)
         self._variants: list[Variant] = []
-        self._routes: Routes = {}
+        self._hook_paths: HookPaths = {}
         self._index_holder: nn.Module | None = None
         self._index_name = ""
         if group.indices:
@@ -43,7 +44,7 @@ class Block(Forward):
         if not self.active:
             return self.plain(*args, **kwargs)
         if is_compiling():
-            frames.at_trace_time(_warn_of_outer_compile)
+            context.at_trace_time(_warn_of_outer_compile)
             return self.plain(*args, **kwargs)
         function, block = self.unbound()
         if starts_checkpoint(function, block):
@@ -56,7 +57,7 @@ class Block(Forward):
         try:
             call = {"function": function, "block": block, "args": args, "kwargs": kwargs}
             self._prepare(call, pending)
-            variant = None if beyond_guards() else self._match(call)
+            variant = None if why_cannot_run() else self._match(call)
             if variant is not None:
                 self.compiled_calls += 1
                 result = variant.run(*call.values())
@@ -72,8 +73,8 @@ class Block(Forward):
 
     def _prepare(self, call: Call, pending: list[Any]) -> None:
         """Put stand-ins in the place of whatever would tie compiled code to this block."""
-        if self._routes and call["block"] is self.module:
-            pending.append(Detour(self.module, self._routes))
+        if self._hook_paths and call["block"] is self.module:
+            pending.append(OutputHookProxy(self.module, self._hook_paths))
             call["block"] = pending[-1].block
         index = getattr(self._index_holder, self._index_name, None)
         if type(index) is int:
@@ -88,7 +89,7 @@ class Block(Forward):
 
     def _match(self, call: Call) -> Variant | None:
         # With gradients the oldest match wins, so that a checkpoint recomputes with the same code.
-        guess = None if torch.is_grad_enabled() else self._kin.latest
+        guess = None if torch.is_grad_enabled() else self._subgroup.latest
         if guess in self._variants and guess.accepts(call) and guess.valid:
             return guess
         others = (v for v in reversed(self.group.variants) if v not in self._variants)
@@ -96,26 +97,26 @@ class Block(Forward):
             if variant.accepts(call) and variant.valid:
                 if variant not in self._variants:
                     self._variants.append(variant)
-                self._kin.latest = variant
+                self._subgroup.latest = variant
                 return variant
         return None
 
     def _miss(self, call: Call, pending: list[Any]) -> Any:
-        if reason := frames.why_not_now() or beyond_guards():
+        if reason := context.why_cannot_compile() or why_cannot_run():
             self.fallbacks[f"eager: {reason}"] += 1
             return _run_eager(call)
-        if call["block"] is self.module and (routes := find_routes(self.module)):
-            self._routes = routes
-            pending.append(Detour(self.module, routes))
+        if call["block"] is self.module and (paths := find_hook_paths(self.module)):
+            self._hook_paths = paths
+            pending.append(OutputHookProxy(self.module, paths))
             call["block"] = pending[-1].block
         if variant := self._match(call):
             self.compiled_calls += 1
             return variant.run(*call.values())
 
         self._variants = [variant for variant in self._variants if variant.valid]
-        lane = self._kin.lane(_circumstances(call), infers_on_cpu=self._infers_on_cpu(call))
-        cause = "" if lane.trouble else self._why_recompile(call)
-        if not lane.trouble and len(self._variants) >= self.group.limit:
+        entry = self._subgroup.entry(_call_kind(call), infers_on_cpu=self._infers_on_cpu(call))
+        cause = "" if entry.fallback_reasons else self._why_recompile(call)
+        if not entry.fallback_reasons and len(self._variants) >= self.group.limit:
             reason = f"the block has reached the limit of {self.group.limit} compiles"
             if self.group.settings.get("fullgraph"):
                 raise RuntimeError(f"{self.group.name}: {reason}, with fullgraph=True: {cause}")
@@ -124,13 +125,13 @@ class Block(Forward):
 
         static = self.group.settings.get("dynamic") is False
         arguments = () if static else (*call["args"], *call["kwargs"].values())
-        with frames.varying(_kv_cache.growing_dimensions(arguments)):
-            result, new = self.group.run(lane, call, cause or "a part of a split block")
+        with guards.varying(kv_cache.growing_dimensions(arguments)):
+            result, new = self.group.run(entry, call, cause or "a part of a split block")
         self._variants += new
         if new:
             self.compiled_calls += 1
         else:
-            self._fall_back(", and in part ".join(lane.trouble))
+            self._fall_back(", and in part ".join(entry.fallback_reasons))
         return result
 
     def _infers_on_cpu(self, call: Call) -> bool:
@@ -140,12 +141,12 @@ class Block(Forward):
 
     def _why_recompile(self, call: Call) -> str:
         known = self._variants or [variant for variant in self.group.variants if variant.valid]
-        return frames.nearest_refusal(known, call) if known else "first call"
+        return guards.nearest_failed_guard(known, call) if known else "first call"
 
     def _fall_back(self, reason: str, detail: str = "") -> None:
         self.fallbacks[reason] += 1
-        if reason not in self.group.announced:
-            self.group.announced.add(reason)
+        if reason not in self.group.warned:
+            self.group.warned.add(reason)
             warn(
                 f"{self.group.name} does not run as one compiled graph: {reason}. {detail}".strip()
             )
@@ -159,7 +160,7 @@ class Block(Forward):
         clone._index_holder = copy.deepcopy(self._index_holder, memo)
         if not self.group.shared:
             clone.group = Group(self.group.name, self.group.settings, (), shared=False)
-            clone._kin = clone.group.kin(())
+            clone._subgroup = clone.group.subgroup(())
         return clone
 
 
@@ -167,14 +168,14 @@ def _run_eager(call: Call) -> Any:
     return call["function"](call["block"], *call["args"], **call["kwargs"])
 
 
-def _circumstances(call: Call) -> tuple[Any, ...]:
+def _call_kind(call: Call) -> tuple[Any, ...]:
     """What most often decides whether a call meets a graph break."""
     block = call["block"]
     inner = list(block.modules())[1:] if isinstance(block, nn.Module) else []
     return (
         torch.is_grad_enabled(),
         getattr(block, "training", None),
-        tuple(map(frames.forward_hook_count, inner)),
+        tuple(map(context.forward_hook_count, inner)),
         tuple(type(value) for value in (*call["args"], *call["kwargs"].values())),
     )
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import _control_flow
-from ._mark import Mark, label_of, mark_of
-from ._pieces import Piece, unpack_sequences
-from ._region import Region
-from ._settings import Settings
-from ._torch import graphs, stock_regions
-from ._warning import warn
+from .._torch import graphs, nested_regions
+from .._warning import warn
+from . import control_flow
+from .mark import Mark, label_of, mark_of
+from .region import Region
+from .settings import Settings
+from .subgraph import Subgraph, unpack_sequences
 
 # A region lives as long as a graph calls it, and any graph with the same piece shares it.
 _regions: weakref.WeakValueDictionary[Hashable, Region] = weakref.WeakValueDictionary()
@@ -57,7 +57,7 @@ class Rewriter:
             if mark and any(map(_makes_tensor, nodes)):
                 settings = self._adjust(mark.settings)
                 if settings != Settings(None, None):
-                    pieces.append((Piece(graph, nodes), mark.name, settings))
+                    pieces.append((Subgraph(graph, nodes), mark.name, settings))
         _replace_pieces(graph, pieces)
         for node in graph.graph.find_nodes(op="get_attr"):
             if not node.users:
@@ -72,7 +72,7 @@ class Rewriter:
             return True
         if not _holds_regions(graph, node):
             return False
-        if name in _control_flow.REPLACEMENTS or name in _control_flow.TRANSPARENT:
+        if name in control_flow.REPLACEMENTS or name in control_flow.TRANSPARENT:
             return True
         warn(f"a region inside {name} is not compiled on its own; mark the code around {name}")
         return False
@@ -80,14 +80,14 @@ class Rewriter:
     def _open(self, graph: fx.GraphModule, node: fx.Node, enclosing: Mark | None) -> fx.Node:
         """Rewrite the node's subgraphs, and return the node that now calls them."""
         subgraphs = _subgraphs(graph, node)
-        if _is_stock_region(node):
+        if _is_nested_region(node):
             [(holder, body)] = subgraphs.items()
-            if compilers := stock_regions.compilers_of(node, body):
+            if compilers := nested_regions.compilers_of(node, body):
                 enclosing = Mark(str(holder.target), Settings(*compilers))
             elif enclosing is None and self._default:
                 enclosing = Mark(str(holder.target), self._default)
         bodies = [self._rewritten(body, enclosing) for body in subgraphs.values()]
-        replacement = _control_flow.REPLACEMENTS.get(graphs.operator_name(node))
+        replacement = control_flow.REPLACEMENTS.get(graphs.operator_name(node))
         with graph.graph.inserting_before(node):
             if replacement is None:
                 for holder, body in zip(subgraphs, bodies, strict=True):
@@ -112,7 +112,7 @@ class Rewriter:
         return self._bodies[key]
 
 
-def _replace_pieces(graph: fx.GraphModule, pieces: list[tuple[Piece, str, Settings]]) -> None:
+def _replace_pieces(graph: fx.GraphModule, pieces: list[tuple[Subgraph, str, Settings]]) -> None:
     keys = [(piece.key(), settings) for piece, _, settings in pieces]
     needed = [piece.used_outside() for piece, _, _ in pieces]
     # Calls that use different results of one region still share its code. A result with a gradient
@@ -165,14 +165,14 @@ def _subgraphs(graph: fx.GraphModule, node: fx.Node) -> dict[fx.Node, fx.GraphMo
     return {source: body for source, body in found if body is not None}
 
 
-def _is_stock_region(node: fx.Node) -> bool:
+def _is_nested_region(node: fx.Node) -> bool:
     """One that mutates its inputs is the first argument of `auto_functionalized_v2`."""
     invoke: Any = torch.ops.higher_order.invoke_subgraph
     return node.target is invoke or (bool(node.args) and node.args[0] is invoke)
 
 
 def _holds_regions(graph: fx.GraphModule, node: fx.Node) -> bool:
-    return _is_stock_region(node) or any(
+    return _is_nested_region(node) or any(
         label_of(inner) not in (None, label_of(node)) or _holds_regions(body, inner)
         for body in _subgraphs(graph, node).values()
         for inner in body.graph.nodes

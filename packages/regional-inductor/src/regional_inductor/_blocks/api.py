@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from . import _find
-from ._block import Block
-from ._find import Selector
-from ._forward import StepStart, installed_in
-from ._group import Group
-from ._report import Report, build_report
-from ._torch import frames
-from ._warning import warn
+from .._torch import context, guards
+from .._warning import warn
+from . import find
+from .block import Block
+from .find import Selector
+from .group import Group
+from .patch_forward import StepStart, installed_in
+from .report import Report, build_report
 
 Model = TypeVar("Model", bound=nn.Module)
 Settings = Mapping[str, Any]
@@ -39,27 +39,27 @@ def compile(
     _check_model(model)
     chosen: dict[str, tuple[nn.Module, Settings]]
     if blocks is None:
-        chosen = {path: (m, settings) for path, m in _find.repeated_blocks(model).items()}
+        chosen = {path: (m, settings) for path, m in find.repeated_blocks(model).items()}
     else:
         chosen = _named(model, blocks, settings)
     if not chosen:
         warn(
-            f"{_find.class_name(model)} has no repeated blocks, so it is compiled as one region. "
+            f"{find.class_name(model)} has no repeated blocks, so it is compiled as one region. "
             "If it has some, name them with blocks=."
         )
-        chosen = {p: (m, settings) for p, m in _find.callable_parts("", model, ()).items()}
+        chosen = {p: (m, settings) for p, m in find.callable_parts("", model, ()).items()}
     elif rest:
-        others = _find.other_modules(model, [module for module, _ in chosen.values()])
+        others = find.other_modules(model, [module for module, _ in chosen.values()])
         chosen |= {path: (module, settings) for path, module in others.items()}
     alike = _sort_into_groups(chosen.values())
     for _, own in alike:
-        frames.check_settings(own)
+        guards.check_settings(own)
 
     # Nothing below can fail, so a mistake above leaves the model as it was.
     restore(model)
     for modules, own in alike:
         _install(modules, own)
-    if any(frames.inductor_flag(own, "triton.cudagraphs") for _, own in alike):
+    if any(context.inductor_flag(own, "triton.cudagraphs") for _, own in alike):
         StepStart(model).install()
     return model
 
@@ -79,7 +79,7 @@ def report(model: nn.Module) -> Report:
     blocks = [(path, block) for path, block in installed_in(model) if isinstance(block, Block)]
     if not blocks:
         raise ValueError(
-            f"this {_find.class_name(model)} has no regions: call regional_inductor.compile on it"
+            f"this {find.class_name(model)} has no regions: call regional_inductor.compile on it"
         )
     return build_report(blocks)
 
@@ -110,10 +110,10 @@ def _named(
         # torch.compile takes a mode or options, so a block's choice of one replaces both.
         replaced = {"mode", "options"} if own.keys() & {"mode", "options", "backend"} else set()
         settings = {**{k: v for k, v in common.items() if k not in replaced}, **own}
-        chosen |= {path: (m, settings) for path, m in _find.named_blocks(model, selector).items()}
+        chosen |= {path: (m, settings) for path, m in find.named_blocks(model, selector).items()}
     for outer in chosen:
         for inner in chosen:
-            if _find.contains(outer, inner):
+            if find.contains(outer, inner):
                 raise ValueError(f"the block {inner!r} lies inside the block {outer!r}; name one")
     return chosen
 
@@ -124,7 +124,7 @@ def _sort_into_groups(
     keys: list[tuple[object, Settings]] = []
     members: list[list[nn.Module]] = []
     for module, settings in dict(chosen).items():
-        key = _find.structure(module), settings
+        key = find.structure(module), settings
         if key not in keys:
             keys.append(key)
             members.append([])
@@ -133,14 +133,14 @@ def _sort_into_groups(
 
 
 def _install(modules: list[nn.Module], settings: Settings) -> None:
-    name = _find.class_name(modules[0])
-    if frames.inductor_flag(settings, "freezing"):
+    name = find.class_name(modules[0])
+    if context.inductor_flag(settings, "freezing"):
         warn(f"freezing puts weights into the code, so each {name} is compiled on its own")
         for module in modules:
             Block(module, Group(name, settings, (), shared=False), ()).install()
         return
-    indices = _find.index_attributes(modules)
+    indices = find.index_attributes(modules)
     group = Group(name, settings, indices, shared=True)
     for module in modules:
-        constants = [item for item in _find.constants(module).items() if item[0] not in indices]
+        constants = [item for item in find.constants(module).items() if item[0] not in indices]
         Block(module, group, frozenset(constants)).install()

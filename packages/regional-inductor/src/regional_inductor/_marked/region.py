@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ._settings import Compiler, Settings
-from ._torch import compilers, frames, graphs
-from ._warning import warn
+from .._torch import compilers, context, graphs
+from .._warning import warn
+from .settings import Compiler, Settings
 
 log = logging.getLogger("regional_inductor")
 
@@ -34,10 +34,10 @@ class Region(nn.Module):
         self.shapes = tuple(shapes)
         self._by_inputs: dict[Hashable, Callable[..., Any]] = {}
         self._variants: list[tuple[Hashable, compilers.Compiled]] = []
-        self._announced: set[str] = set()
+        self._warned: set[str] = set()
 
     def forward(self, *inputs: Any) -> Any:
-        if reason := frames.why_not_now():
+        if reason := context.why_cannot_compile():
             return self._as_traced(reason)(*inputs)
         try:
             kind, sizes = _describe(inputs)
@@ -54,7 +54,7 @@ class Region(nn.Module):
         for known, variant in self._variants:
             if known == kind and variant.accepts(inputs):
                 return variant.run
-        if len(self._variants) >= frames.recompile_limit() * 2:
+        if len(self._variants) >= context.recompile_limit() * 2:
             return self._as_traced(f"it has been compiled {len(self._variants)} times")
         start = time.perf_counter()
         try:
@@ -87,8 +87,8 @@ class Region(nn.Module):
         return at_first_call
 
     def _as_traced(self, reason: str) -> Callable[..., Any]:
-        if reason not in self._announced:
-            self._announced.add(reason)
+        if reason not in self._warned:
+            self._warned.add(reason)
             warn(f"the region {self.name} runs as traced: {reason}")
         return self.graph
 

@@ -16,10 +16,10 @@ from typing import Any, Literal, TypeVar, overload
 
 from torch import fx, nn
 
-from ._settings import Compiler, Settings, checked
-from ._torch import graphs
-from ._torch.frames import at_trace_time
-from ._warning import warn
+from .._torch import graphs
+from .._torch.context import at_trace_time
+from .._warning import warn
+from .settings import Compiler, Settings, checked
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 Choice = Compiler | Literal["inductor"]

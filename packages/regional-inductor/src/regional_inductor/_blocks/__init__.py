@@ -1,0 +1,1 @@
+"""`compile(model)`: find repeated blocks, and let them share compiled code."""

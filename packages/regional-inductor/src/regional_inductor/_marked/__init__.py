@@ -1,0 +1,1 @@
+"""`region` and `backend="regional"`: compile marked parts of a traced graph."""

@@ -1,0 +1,1 @@
+"""Keeps what transformers does around a block from tying compiled code to that block."""
