@@ -8,8 +8,9 @@ import torch
 from torch._dynamo.repro.aoti import dump_to_minify
 
 import aoti_minifier
-from aoti_minifier import InputError, _setup
-from aoti_minifier._source import open_source
+from aoti_minifier import InputError
+from aoti_minifier._input.open import open_source
+from aoti_minifier._input.settings import Setup, parse_settings, with_settings
 from aoti_minifier._torch import loading, settings
 
 
@@ -100,8 +101,8 @@ def test_an_output_class_that_needs_an_import(tmp_path):
 
 def test_values_of_settings():
     pairs = ["a=true", "b = 2", "c=O0", "d='2'", "e=None", "f=[1, 2]", "g=math.sin", "h=x=y"]
-    parsed = _setup.parse_settings(pairs, ["math"])
-    assert _setup.with_settings(_setup.Setup(), parsed).settings == dict(
+    parsed = parse_settings(pairs, ["math"])
+    assert with_settings(Setup(), parsed).settings == dict(
         zip(
             "abcdefgh",
             ["True", "2", '"O0"', '"2"', "None", "[1, 2]", "math.sin", '"x=y"'],
@@ -111,7 +112,7 @@ def test_values_of_settings():
     with pytest.raises(InputError, match="takes True or False, not 'yes'"):
         settings.check(["max_autotune"], lambda: {"max_autotune": "yes"})
     with pytest.raises(InputError, match="cannot be handed to another process"):
-        _setup.with_settings(_setup.Setup(), {"post_grad_custom_post_pass": lambda graph: None})
+        with_settings(Setup(), {"post_grad_custom_post_pass": lambda graph: None})
 
 
 def test_a_launcher_is_read_and_not_run_even_moved_and_saved_on_windows(mlp, tmp_path):

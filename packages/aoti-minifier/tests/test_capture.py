@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import aoti_minifier
-from aoti_minifier._saved import read_saved
+from aoti_minifier._case.formats import read_saved
 
 RELU = "cpp.inject_relu_bug_TESTING_ONLY"
 

@@ -10,10 +10,12 @@ import psutil
 import pytest
 import torch
 
-from aoti_minifier import _client, _edits, _inspect, _passes
-from aoti_minifier._lab import Lab
-from aoti_minifier._oracle import Oracle
-from aoti_minifier._source import open_source
+from aoti_minifier._commands.inspect import find_divergence
+from aoti_minifier._input.open import open_source
+from aoti_minifier._queries import fork_client
+from aoti_minifier._queries.runner import Lab
+from aoti_minifier._search import edits, passes
+from aoti_minifier._search.oracle import Oracle
 
 BUG = "cpp.inject_relu_bug_TESTING_ONLY"
 
@@ -57,7 +59,7 @@ def export(model, x=None):
 
 def shrunk(lab, case):
     oracle = Oracle(lab, case, lab.ask(case, "light").failure, "light")
-    _passes.minimise(oracle)
+    passes.minimise(oracle)
     return oracle
 
 
@@ -96,7 +98,7 @@ def test_real_values_and_strides_stay_where_the_fault_needs_them(shared_lab, loa
     with mock.patch.object(shared_lab, "_save_intermediates", False):
         oracle = shrunk(shared_lab, load(export(faulty_ops.Model("marked"), x))[1])
     assert [node.op for node in oracle.graph.nodes] == ["faulty.misbehave.default"]
-    assert _passes.needs(oracle.graph) == {
+    assert passes.needs(oracle.graph) == {
         "values": ["t"],
         "strides": ["t"],
         "dynamic": [],
@@ -120,7 +122,7 @@ def test_analyze_names_the_node_and_its_line(shared_lab, load, in_place):
             y = torch.relu(x.sin())
             return y.mul_(2) if in_place else y * 2
 
-    found = _inspect.analyze(load(export(Model()), "accuracy")[0], shared_lab)
+    found = find_divergence(load(export(Model()), "accuracy")[0], shared_lab)
     assert (found.op, found.position, found.fused) == ("aten.relu.default", 2, False)
     assert found.source.endswith("y = torch.relu(x.sin())")
 
@@ -159,7 +161,7 @@ def test_a_worker_without_the_store_is_sent_the_files(shared_lab, load, mlp):
     with (
         ThreadPoolExecutor(1) as executor,
         mock.patch.object(shared_lab, "executor", executor),
-        mock.patch.object(_client, "sees", return_value=False),
+        mock.patch.object(fork_client, "sees", return_value=False),
     ):
         [answer] = shared_lab.ask_all([case], "light")
     assert answer.failure.kind == "compile"
@@ -177,10 +179,10 @@ def test_a_broken_executor_is_said_and_replaced(shared_lab, load, mlp):
 
 def test_a_dask_worker_is_lost_on_the_way(shared_lab, load, mlp, cli, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    from aoti_minifier import _dask
+    from aoti_minifier._queries import remote
 
     _, case = load(mlp({1: torch.relu}), "compile_error")
-    cases = [case.with_graph(_edits.keep(case.graph, {name})) for name in ("relu", "tanh")]
+    cases = [case.with_graph(edits.keep(case.graph, {name})) for name in ("relu", "tanh")]
     monkeypatch.setenv("MINIFIER_TEST_MARK", cli.mark)
     killed = []
 
@@ -195,7 +197,7 @@ def test_a_dask_worker_is_lost_on_the_way(shared_lab, load, mlp, cli, monkeypatc
     options = {"threads_per_worker": 2, "dashboard_address": None, "host": "127.0.0.1"}
     with (
         distributed.LocalCluster(n_workers=1, **options) as cluster,
-        _dask.cluster(cluster.scheduler_address) as (executor, threads),
+        remote.cluster(cluster.scheduler_address) as (executor, threads),
         mock.patch.dict(vars(shared_lab), executor=executor, notes=[]),
     ):
         [nanny] = cluster.workers.values()

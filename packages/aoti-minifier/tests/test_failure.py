@@ -1,6 +1,6 @@
 import pytest
 
-from aoti_minifier._failure import from_death, from_report, signature
+from aoti_minifier._case.failure import from_death, from_report, signature
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,13 @@ from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from aoti_minifier import _edits, _render, _shapes
-from aoti_minifier._case import Case, Setup
-from aoti_minifier._graph import Graph, Node, Ref, walk
-from aoti_minifier._torch import ingest, polish
+from aoti_minifier._case.case import Case, Setup
+from aoti_minifier._case.graph import Graph, Node, Ref, walk
+from aoti_minifier._case.script import forward_source, program_source, repro_source
+from aoti_minifier._search import edits, shapes
+from aoti_minifier._torch import from_fx
 from aoti_minifier._torch.values import Store
+from aoti_minifier._worker import final_program
 
 
 class Call(nn.Module):
@@ -107,7 +109,7 @@ class Workbench:
         torch.manual_seed(0)
         self.folder, self.store = folder, Store(folder / "data")
         self.program = PROGRAMS[name]()
-        self.graph = ingest.read_program(self.program, self.store, ())
+        self.graph = from_fx.read_program(self.program, self.store, ())
         self.seen = {}
 
         def observe(name, value):
@@ -119,7 +121,7 @@ class Workbench:
         source["Repro"]()(*source["inputs"]())
 
     def define(self, graph, observe=None):
-        text = _render.program(Case(Setup(), graph), observed=bool(observe))
+        text = program_source(Case(Setup(), graph), observed=bool(observe))
         (self.folder / "repro.py").write_text(text)
         return runpy.run_path(str(self.folder / "repro.py"), {"observe": observe})
 
@@ -155,13 +157,13 @@ def test_the_source_gives_what_the_program_gives(bench, name):
 def test_any_part_of_a_graph_gives_the_values_that_the_whole_had(bench, name, data):
     work = bench(name)
     names = [node.name for node in work.graph.nodes if work.graph.tensor(node.results[0])]
-    part = _edits.keep(work.graph, data.draw(st.sets(st.sampled_from(names), min_size=1)))
+    part = edits.keep(work.graph, data.draw(st.sets(st.sampled_from(names), min_size=1)))
     torch.testing.assert_close(work.run(part), [work.seen[name] for name in part.outputs])
 
 
 def test_a_cut_keeps_dynamic_dimensions_and_strides(bench):
     work = bench("dynamic")
-    program = work.export(_edits.keep(work.graph, {"cos"}))
+    program = work.export(edits.keep(work.graph, {"cos"}))
     assert program.module()(torch.ones(20, 3)).shape == (20, 3)
     work = bench("strided")
     x, y = work.export(work.graph).example_inputs[0]
@@ -170,7 +172,7 @@ def test_a_cut_keeps_dynamic_dimensions_and_strides(bench):
 
 def test_a_value_made_of_weights_stays_a_constant_when_it_is_cut_off(bench):
     work = bench("gpt2")
-    roles = {t.role for t in _edits.keep(work.graph, {"embedding_1"}).inputs().values()}
+    roles = {t.role for t in edits.keep(work.graph, {"embedding_1"}).inputs().values()}
     assert roles == {"parameter", "constant"}
 
 
@@ -181,13 +183,13 @@ def test_tied_weights_are_stored_once(bench):
 
 def test_a_branch_can_be_inlined_or_thinned(bench):
     work = bench("cond")
-    taken, other = _edits.inlined(work.graph)
+    taken, other = edits.inlined(work.graph)
     x = work.program.example_inputs[0][0]
     torch.testing.assert_close(work.run(taken), [x.sin().relu().exp() * 2])
     torch.testing.assert_close(work.run(other), [x.cos() * 2])
     lacking = {
         frozenset({n.op for n in walk(work.graph.nodes)} - {n.op for n in walk(g.nodes)}): g
-        for g in _edits.thinned_bodies(work.graph)
+        for g in edits.thinned_bodies(work.graph)
     }
     without_sin = lacking[frozenset({"aten.sin.default"})]
     torch.testing.assert_close(work.run(without_sin), [x.relu().exp() * 2])
@@ -196,19 +198,19 @@ def test_a_branch_can_be_inlined_or_thinned(bench):
 def test_a_size_shrinks_in_inputs_and_shape_arguments_together(bench):
     work = bench("gpt2")
     for change, shape in (({3: 2}, (2, 5, 12)), ({6: 2}, (3, 5, 4))):
-        shapes = set()
-        for graph in _shapes.resized(work.graph, change):
+        found = set()
+        for graph in shapes.resized(work.graph, change):
             try:
-                shapes.add(work.run(graph)[0].shape)
+                found.add(work.run(graph)[0].shape)
             except (RuntimeError, IndexError):
                 continue
-        assert shape in shapes
+        assert shape in found
 
 
 def test_plain_spellings_export_the_same_graph(bench):
     work = bench("odd_constants")
-    plain = polish.respell(work.graph, work.export)
-    text = "\n".join(_render.forward(plain))
+    plain = final_program.respell(work.graph, work.export)
+    text = "\n".join(forward_source(plain))
     assert "torch.sort(" in text
     assert text.count("torch.ops") < len(plain.nodes) / 2
     assert "test_graphs.py:" in text
@@ -220,7 +222,7 @@ def test_text_of_the_user_stays_text(text):
     def tree(source, path):
         node = Node("y", "op", "f({args})", (Ref("x"),), results=("y",), source=source)
         case = Case(Setup(paths=(path,)), Graph((node,), ("y",), {}))
-        return ast.parse(_render.script(case, source).encode())
+        return ast.parse(repro_source(case, source).encode())
 
     written = tree(f"coding: {text}", text)
     [constant] = [n for n in ast.walk(written.body[2]) if isinstance(n, ast.Constant)]

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aoti_minifier import MinifierError, _edits, _passes
-from aoti_minifier._case import Case, Setup
-from aoti_minifier._failure import Failure
-from aoti_minifier._graph import Graph, Node, Ref, Tensor, uses
-from aoti_minifier._lab import Answer
-from aoti_minifier._oracle import Oracle, UnrepeatableError
+from aoti_minifier import MinifierError
+from aoti_minifier._case.case import Case, Setup
+from aoti_minifier._case.failure import Failure
+from aoti_minifier._case.graph import Graph, Node, Ref, Tensor, uses
+from aoti_minifier._queries.runner import Answer
+from aoti_minifier._search import edits, passes
+from aoti_minifier._search.oracle import Oracle, UnrepeatableError
 
 FAULT = Failure("runtime", "run", "the fault", "the fault")
 OTHER = Failure("runtime", "run", "another", "another")
@@ -54,7 +55,7 @@ def names(case):
 def search(graph, judge, jobs=1, granularity=None, setup=None, **options):
     lab = FakeLab(judge, jobs)
     oracle = Oracle(lab, Case(setup or Setup(), graph), FAULT, "light", **options)
-    _passes.minimise(oracle, granularity)
+    passes.minimise(oracle, granularity)
     return oracle
 
 
@@ -68,14 +69,14 @@ culprit_sets = st.sets(st.integers(0, 39), min_size=1, max_size=4).map(
 def test_ends_on_exactly_the_culprits(culprits, seed, jobs):
     oracle = search(graph_of(40, seed), lambda case: culprits <= names(case), jobs)
     assert names(oracle.best) == culprits
-    assert not any(_passes.needs(oracle.graph).values())
+    assert not any(passes.needs(oracle.graph).values())
 
 
 @settings(max_examples=15)
 @given(st.integers(0, 10), st.integers(30, 59), st.integers(0, 99))
 def test_operators_far_apart_stay_connected(first, last, seed):
     def judge(case):
-        return f"n{last}" in names(case) and f"n{first}" in _edits.ancestors(
+        return f"n{last}" in names(case) and f"n{first}" in edits.ancestors(
             case.graph, [f"n{last}"]
         )
 
@@ -94,7 +95,7 @@ def test_no_single_operator_can_go_even_if_the_fault_is_erratic(seed):
 
     best = search(graph_of(14), judge).best
     for name in names(best):
-        assert not judge(best.with_graph(_edits.remove(best.graph, {name})))
+        assert not judge(best.with_graph(edits.remove(best.graph, {name})))
 
 
 def test_ten_times_the_operators_take_less_than_twice_the_queries():
@@ -136,15 +137,15 @@ def test_max_granularity_limits_each_step():
     assert max(a - b for a, b in itertools.pairwise(sizes)) == 4
 
 
-@pytest.mark.parametrize("trait", _passes.PLAINER)
+@pytest.mark.parametrize("trait", passes.PLAINER)
 def test_keeps_the_one_trait_of_an_input_that_the_fault_needs(trait):
     more = {"role": "buffer"} if trait == "weights" else {"symbols": ("s0", "")}
     x = Tensor("float32", (2, 2), stride=(1, 2), file="x.pt", **more)
 
     def judge(case):
-        return "n0" in names(case) and "x" in _passes.needs(case.graph)[trait]
+        return "n0" in names(case) and "x" in passes.needs(case.graph)[trait]
 
-    needs = _passes.needs(search(graph_of(5, x=x), judge).graph)
+    needs = passes.needs(search(graph_of(5, x=x), judge).graph)
     assert {key: value for key, value in needs.items() if value} == {trait: ["x"]}
 
 

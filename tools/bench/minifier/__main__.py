@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from aoti_minifier._lab import Lab
-from aoti_minifier._source import open_source
+from aoti_minifier._input.open import open_source
+from aoti_minifier._queries.runner import Lab
 
 from . import cases, healthy
 from .cases import Case

@@ -1,12 +1,12 @@
 """From a model that AOTInductor fails on to a repro of a few lines."""
 
-from ._capture import compile_and_package
+from ._case.failure import Failure
+from ._case.formats import Result
+from ._commands.capture import compile_and_package
+from ._commands.inspect import get_args
+from ._commands.minify import minify
 from ._common._version import __version__
 from ._errors import InputError, MinifierError
-from ._failure import Failure
-from ._inspect import get_args
-from ._minify import minify
-from ._saved import Result
 
 __all__ = [
     "Failure",

@@ -16,15 +16,23 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from . import _dask, _folder, _inspect, _issue, _minify, _render, _setup, _watch, _workaround
+from ._case.failure import Failure
+from ._case.formats import FORMAT, Result, read_saved
+from ._case.script import forward_source
+from ._commands.inspect import Divergence, find_divergence, run_case
+from ._commands.minify import minify as minify_case
+from ._commands.watch import watch_script
+from ._commands.workaround import find_workarounds, original_path, workaround_summary
 from ._common.cli import Configs, Force, Imports, Json, new_app, refusing
 from ._common.files import write_atomic
 from ._errors import InputError, MinifierError
-from ._failure import Failure
-from ._lab import TIMEOUT, Lab
-from ._progress import Progress
-from ._saved import FORMAT, Result, read_saved
-from ._source import Source, open_source
+from ._input.open import Source, open_source
+from ._input.settings import parse_settings
+from ._output.folder import ISSUE, REPRO, WORKAROUNDS
+from ._output.issue import count, effort, needs_lines
+from ._output.progress import Progress
+from ._queries import remote
+from ._queries.runner import TIMEOUT, Lab
 
 OWN_FAULT, INTERRUPTED = 5, 130
 EXIT_CODES = {"minified": 0, "no_failure": 1, "budget_spent": 3, "unrepeatable": 4}
@@ -120,12 +128,12 @@ def minify(
     """
     with ExitStack() as stack:
         executor, threads = (
-            stack.enter_context(_dask.cluster(scheduler)) if scheduler else (None, 1)
+            stack.enter_context(remote.cluster(scheduler)) if scheduler else (None, 1)
         )
-        result = _minify.minify(
+        result = minify_case(
             case,
             out,
-            _setup.parse_settings(config or (), imports or ()),
+            parse_settings(config or (), imports or ()),
             target=target and target.value,  # type: ignore[arg-type]
             imports=imports or (),
             check_str=check_str,
@@ -149,7 +157,7 @@ def minify(
 
 
 def _summary(result: Result, out: Path) -> Iterator[str]:
-    repro, size = out / _folder.REPRO, _issue.count(len(result.ops), "operator")
+    repro, size = out / REPRO, count(len(result.ops), "operator")
     if result.status == "no_failure":
         yield from result.notes or ["The program does not fail: it compiles, runs and is right."]
     elif result.status == "unrepeatable":
@@ -159,17 +167,17 @@ def _summary(result: Result, out: Path) -> Iterator[str]:
         best = f"The best repro so far has {size}: {repro}. " if result.failure else ""
         yield f"The budget is spent. {best}Run the same command to go on."
     else:
-        effort = f"{_issue.count(result.queries, 'query')} and {result.seconds:.0f} s"
+        effort = f"{count(result.queries, 'query')} and {result.seconds:.0f} s"
         yield f"Minified from {result.original_ops} to {size} in {effort}."
         yield f"{result.failure}\n"
         graph = read_saved(out).case.graph
-        lines = _render.forward(graph) if graph else []
+        lines = forward_source(graph) if graph else []
         yield from (f"    {line}" for line in lines[:SHOWN_LINES])
         yield "    ...\n" if lines[SHOWN_LINES:] else ""
-        yield from _issue.needs(result)
+        yield from needs_lines(result)
         yield from (f"Also met, in {out / k}: {v}" for k, v in result.other_failures.items())
         yield from (f"Note: {note}" for note in result.notes)
-        yield f"Confirmed on a stock build: {repro}. For a bug report: {out / _folder.ISSUE}"
+        yield f"Confirmed on a stock build: {repro}. For a bug report: {out / ISSUE}"
 
 
 @contextmanager
@@ -182,13 +190,13 @@ def _opened(
     memory: float | None = None,
     progress: Progress | None = None,
 ) -> Iterator[tuple[Source, Lab]]:
-    settings = _setup.parse_settings(config or (), imports or ())
+    settings = parse_settings(config or (), imports or ())
     name, started = target.value if target else None, time.monotonic()
     progress = progress or Progress(shown=True)
     with (
         open_source(case, settings=settings, imports=imports or (), target=name) as source,
         Lab(source, timeout=timeout, memory_gb=memory) as lab,
-        progress.live(lambda: _issue.effort(lab.queries, time.monotonic() - started)),
+        progress.live(lambda: effort(lab.queries, time.monotonic() - started)),
     ):
         yield source, lab
 
@@ -211,7 +219,7 @@ def run(
     """Say whether and how a case fails on a stock build. Exits with 1 if it does."""
     with _opened(case, config, imports, target, timeout, memory) as (source, lab):
         lab.accuracy = accuracy
-        failure = _inspect.run(source, lab)
+        failure = run_case(source, lab)
     wanted = check_str or source.check_str
     fails = failure is not None and (wanted is None or failure.contains(wanted))
     if json:
@@ -252,8 +260,8 @@ def analyze(
 ) -> None:
     """Show the first node at which compiled and eager values part. Exits with 1 if none does."""
     with _opened(case, config, imports, target, timeout, memory) as (source, lab):
-        found = _inspect.analyze(source, lab)
-    first = found if isinstance(found, _inspect.Divergence) else None
+        found = find_divergence(source, lab)
+    first = found if isinstance(found, Divergence) else None
     if json:
         failure = found if isinstance(found, Failure) else None
         print(_json({"format": FORMAT, "first": first, "failure": failure}))
@@ -287,13 +295,13 @@ def workaround(
     with _opened(out, None, None, None, timeout, memory, progress) as (small, lab):
         if small.saved is None or small.saved.search is None or small.saved.failure is None:
             raise InputError(f"{out} holds no result; run `aoti-minifier minify` first")
-        with open_source(model or _workaround.original_path(out, small.saved.search)) as original:
+        with open_source(model or original_path(out, small.saved.search)) as original:
             lab.add_files(original.files)
             whole = replace(original.case, setup=small.saved.search.setup)
-            found = _workaround.find(lab, small.saved, whole, progress)
+            found = find_workarounds(lab, small.saved, whole, progress)
     report = _json({"format": FORMAT, "workarounds": found})
-    write_atomic((small.path or out) / _folder.WORKAROUNDS, report + "\n")
-    print(report if json else "\n".join(_workaround.summary(found)))
+    write_atomic((small.path or out) / WORKAROUNDS, report + "\n")
+    print(report if json else "\n".join(workaround_summary(found)))
     raise typer.Exit(0 if any(item.verified for item in found) else 1)
 
 
@@ -316,7 +324,7 @@ def watch(
 ) -> None:
     """Run a program, and save each graph on which AOTInductor or torch.compile's Inductor fails."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    raise typer.Exit(_watch.watch(script, args or [], out, repro_level, force))
+    raise typer.Exit(watch_script(script, args or [], out, repro_level, force))
 
 
 def _json(value: object) -> str:

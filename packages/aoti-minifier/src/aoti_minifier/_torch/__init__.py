@@ -1,4 +1,4 @@
-"""Everything that imports torch, and so every use of its private names."""
+"""Adapts torch: exporting, compiling and judging, and the private names that these need."""
 
 from .._common.torch_version import check_torch
 

@@ -17,8 +17,8 @@ from torch._dynamo import exc
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 
-from .._graph import Graph
-from . import harness, ingest, loading, settings
+from .._case.graph import Graph
+from . import from_fx, harness, loading, settings
 from .values import Store
 
 stock_compile = torch._inductor.aoti_compile_and_package
@@ -58,7 +58,7 @@ class JitGraph:
     def read(self, store: Path, inputs: list[Any] | None = None) -> Graph:
         """With the `inputs` of a call, the graph has their values; otherwise random ones."""
         with unset_fake_temporarily(), torch.utils._python_dispatch._disable_current_modes():
-            return ingest.read_compiled(self.module, self.examples, inputs, Store(store))
+            return from_fx.read_compiled(self.module, self.examples, inputs, Store(store))
 
 
 Guard = Callable[[JitGraph, list[Any] | None], Any]

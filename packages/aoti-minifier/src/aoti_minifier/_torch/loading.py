@@ -19,8 +19,8 @@ from torch._library.custom_ops import OPDEFS
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._archive import graph_text
-from .._case import Setup
+from .._case.case import Setup
+from .._case.pt2_file import graph_text
 from .._errors import InputError
 
 

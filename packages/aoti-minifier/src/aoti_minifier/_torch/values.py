@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from .._case.graph import Scalar, Tensor, Value
 from .._common.files import replacing
-from .._graph import Scalar, Tensor, Value
 
 # Tensors up to this size are written out in the source.
 LITERAL_ELEMENTS = 32

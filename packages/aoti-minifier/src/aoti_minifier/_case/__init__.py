@@ -1,0 +1,1 @@
+"""The data that all other folders share. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The commands and public functions. Each is a short composition of the other folders."""

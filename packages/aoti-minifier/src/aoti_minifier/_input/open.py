@@ -1,0 +1,115 @@
+"""Opens whatever a user names as the case: a program, a launcher or one of our folders."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from .._case import pt2_file
+from .._case.case import ARCHIVE, Case, Setup, Target
+from .._case.formats import CASE_FILE, Saved, read_saved
+from .._case.script import DATA
+from .._errors import InputError
+from .launcher import read_launcher
+from .settings import inductor_variables, with_imports, with_settings
+
+
+@dataclass
+class Source:
+    case: Case
+    files: dict[str, Path]
+    path: Path | None  # None for a program in memory
+    check_str: str | None = None
+    saved: Saved | None = None
+
+    @property
+    def devices(self) -> set[str]:
+        if self.case.graph is None:
+            return pt2_file.devices(self.files[ARCHIVE])
+        values = self.case.graph.values.values()
+        return {getattr(value, "device", "cpu").partition(":")[0] for value in values}
+
+    def fingerprint(self) -> str:
+        program = "" if self.case.graph else pt2_file.fingerprint(self.files[ARCHIVE])
+        facts = (program, self.case, self.check_str)
+        return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).hexdigest()
+
+
+@contextmanager
+def open_source(
+    program: object,
+    *,
+    settings: Mapping[str, object] | None = None,
+    imports: Iterable[str] = (),
+    target: str | None = None,
+    check_str: str | None = None,
+) -> Iterator[Source]:
+    """What is given here is added to what a launcher or a folder holds, and wins over it."""
+    if target not in (None, *get_args(Target)):
+        raise InputError(f"the target is aoti or inductor, not {target!r}")
+    imports = [imports] if isinstance(imports, str) else imports
+
+    def completed(source: Source) -> Source:
+        setup = with_imports(source.case.setup, imports)
+        setup = with_settings(setup, settings or {})
+        variables = setup.environment | inductor_variables()
+        setup = replace(setup, target=target or setup.target, environment=variables)
+        source.case = replace(source.case, setup=setup)
+        source.check_str = check_str or source.check_str
+        return source
+
+    if isinstance(program, str | os.PathLike):
+        try:
+            source = _open(Path(program))
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+        yield completed(source)
+        return
+
+    from .._torch import loading
+    from .._torch import settings as torch_settings
+
+    with tempfile.TemporaryDirectory(prefix="aoti-minifier-") as folder:
+        path = Path(folder, ARCHIVE)
+        setup = Setup(statements=torch_settings.precision_statements())
+        setup = with_imports(setup, loading.save(program, path))
+        setup = with_settings(setup, torch_settings.in_force())
+        yield completed(Source(Case(setup), {ARCHIVE: path}, None))
+
+
+def _open(path: Path) -> Source:
+    if path.name in ("repro.py", CASE_FILE) and path.with_name(CASE_FILE).is_file():
+        path = path.parent
+    if path.is_dir():
+        return _open_folder(path)
+    if path.suffix == ".py":
+        launcher = read_launcher(path)
+        pt2_file.graph_text(launcher.program)
+        return Source(Case(launcher.setup), {ARCHIVE: launcher.program}, path, launcher.check_str)
+    pt2_file.graph_text(path)
+    return Source(Case(Setup()), {ARCHIVE: path}, path)
+
+
+def _open_folder(folder: Path) -> Source:
+    if not (folder / CASE_FILE).exists():
+        inside = [file.parent for file in sorted(folder.glob(f"*/{CASE_FILE}"))]
+        inside += folder.glob("minifier_launcher.py")
+        if len(inside) == 1:
+            return _open(inside[0])
+        names = ", ".join(path.name for path in inside)
+        raise InputError(f"{folder} holds " + (f"several cases: {names}" if inside else "no case"))
+    saved = read_saved(folder)
+    files = {name: folder / DATA / name for name in saved.case.files()}
+    for name, file in files.items():
+        if Path(name).name != name or not file.is_file():
+            raise InputError(f"{folder} is damaged: {DATA}/{name} is missing")
+    return Source(saved.case, files, folder, saved=saved)

@@ -1,0 +1,103 @@
+"""Writes cases into folders, so that a reader always finds a repro that runs."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
+
+import msgspec
+from filelock import Timeout
+
+from .._case.failure import Failure
+from .._case.formats import CASE_FILE, RESULT_FILE, Result, Saved
+from .._case.script import DATA, HARNESS, repro_source
+from .._common.files import LOCK_NAME, folder_lock, replacing, write_atomic
+from .._errors import InputError
+from .._queries.runner import link_or_copy
+
+REPRO, PROGRAM, ISSUE, OTHERS = "repro.py", "minified.pt2", "issue.md", "others"
+ORIGINAL, WORKAROUNDS = "original.pt2", "workarounds.json"
+_HARNESS = f"{HARNESS}.py"
+_OURS = (
+    *(REPRO, _HARNESS, DATA, PROGRAM, ISSUE, OTHERS, ORIGINAL, WORKAROUNDS),
+    *(RESULT_FILE, CASE_FILE, "__pycache__"),
+)
+
+
+def write_case(
+    folder: Path, saved: Saved, store: Path, limits: dict[str, float] | None = None
+) -> None:
+    """Data files never change under their name. New ones come first, and old ones go last."""
+    data, names = folder / DATA, saved.case.files()
+    for name in names:
+        if not (data / name).exists():
+            with replacing(data / name) as temporary:
+                link_or_copy(store / name, temporary)
+    write_atomic(folder / CASE_FILE, msgspec.json.encode(saved))
+    if not (folder / _HARNESS).exists():
+        write_atomic(folder / _HARNESS, (files("aoti_minifier") / "_torch/harness.py").read_bytes())
+    write_atomic(folder / REPRO, repro_source(saved.case, _heading(saved.failure), limits))
+    for file in data.glob("*"):
+        if file.name not in names:
+            file.unlink()
+    with suppress(OSError):
+        data.rmdir()
+
+
+def _heading(failure: Failure | None) -> str:
+    lines = [str(failure)[:400]] if failure else []
+    return "\n".join([*lines, "Exits with 0 once the fault is fixed, and not before."])
+
+
+def write_result(folder: Path, result: Result) -> None:
+    write_atomic(folder / RESULT_FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether a run of the minifier wrote into this folder."""
+    with suppress(OSError, msgspec.DecodeError):
+        return bool(msgspec.json.decode((folder / RESULT_FILE).read_bytes(), type=Result))
+    with suppress(OSError):
+        return (folder / CASE_FILE).read_bytes().startswith(b'{"format":')
+    return False
+
+
+def clear_result(folder: Path) -> None:
+    """Remove an earlier result, and leave what the user has put beside it."""
+    for path in [*(folder / name for name in _OURS), *folder.glob(".tmp-*")]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed_folder(folder: Path) -> Iterator[None]:
+    """Hold an output folder for one run. It is removed again if it was new and stays empty."""
+    new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A run that was killed before its first checkpoint may have left these.
+        content = {path.name for path in folder.iterdir() if not path.name.startswith(".tmp-")}
+        early = {LOCK_NAME, DATA} if LOCK_NAME in content else set()
+        if content - early and not is_ours(folder):
+            raise InputError(f"{folder} holds other files; choose a new or empty folder")
+        lock = folder_lock(folder)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another run is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the output folder: {error.strerror}") from error
+    try:
+        for stale in folder.glob(".tmp-*"):
+            stale.unlink()
+        yield
+    finally:
+        (folder / LOCK_NAME).unlink(missing_ok=True)
+        lock.release()
+        if new:
+            with suppress(OSError):
+                folder.rmdir()

@@ -1,0 +1,1 @@
+"""The search: passes propose smaller cases, and one oracle judges them."""

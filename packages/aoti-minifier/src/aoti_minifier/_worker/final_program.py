@@ -1,0 +1,116 @@
+"""The last touches to a minified program."""
+
+from __future__ import annotations
+
+import linecache
+import operator
+import platform
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch.export import ExportedProgram
+
+from .._case.graph import Graph, Node, Ref
+from .._torch.from_fx import op_name
+from .._torch.harness import flat_inputs
+
+# Each spelling costs an export.
+MOST_RESPELLED = 30
+
+
+def respell(graph: Graph, export: Callable[[Graph], ExportedProgram]) -> Graph:
+    """Write `torch.relu(x)` for `torch.ops.aten.relu.default(x)` where that exports the same."""
+    if len(graph.nodes) > MOST_RESPELLED:
+        return graph
+    expected = str(export(graph).graph)
+    nodes = list(graph.nodes)
+
+    def adopt(index: int, node: Node) -> bool:
+        changed = replace(graph, nodes=(*nodes[:index], node, *nodes[index + 1 :]))
+        with suppress(Exception):  # this spelling takes other arguments
+            if str(export(changed).graph) == expected:
+                nodes[index] = node
+        return nodes[index] is node
+
+    for index, node in enumerate(graph.nodes):
+        any(adopt(index, replace(node, call=call)) for call in _spellings(node))
+        for default in ("pin_memory", "device", "layout"):
+            kwargs = tuple(item for item in nodes[index].kwargs if item[0] != default)
+            if kwargs != nodes[index].kwargs:
+                adopt(index, replace(nodes[index], kwargs=kwargs))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _spellings(node: Node) -> Iterator[str]:
+    if node.op == "cond":
+        yield node.call.replace("torch.ops.higher_order.", "torch.")
+    if not node.op.startswith("aten."):
+        return
+    name = node.op.split(".")[1]
+    if hasattr(torch, name):
+        yield f"torch.{name}({{args}})"
+    if hasattr(torch.nn.functional, name):
+        yield f"torch.nn.functional.{name}({{args}})"
+    if hasattr(torch.Tensor, name) and node.args and isinstance(node.args[0], Ref):
+        yield f"{{0}}.{name}({{rest}})"
+
+
+def tidy(program: ExportedProgram) -> bool:
+    """Point nodes back at the user's lines, and drop the checks that export adds to each cast.
+
+    Returns whether any were dropped.
+    """
+    dropped = False
+    for module in program.graph_module.modules():
+        for node in list(module.graph.nodes):
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+                module.graph.erase_node(node)
+                dropped = True
+            elif trace := node.meta.get("stack_trace"):
+                node.meta["stack_trace"] = _user_trace(trace)
+        module.recompile()
+    return dropped
+
+
+def _user_trace(trace: str) -> str:
+    for file, number in re.findall(r'File "(.+repro\d*\.py)", line (\d+)', trace)[-1:]:
+        for line in reversed(linecache.getlines(file)[: int(number)]):
+            if found := re.match(r" +# (.+?):(\d+)(?:: (.*))?$", line):
+                return f'File "{found[1]}", line {found[2]}, in forward\n    {found[3] or ""}\n'
+    return 'File "repro.py", line 1, in forward\n'
+
+
+def operators(program: ExportedProgram) -> list[str]:
+    calls = (node.target for node in program.graph.nodes if node.op == "call_function")
+    return [op_name(target) for target in calls if target is not operator.getitem]
+
+
+def versions(program: ExportedProgram) -> dict[str, str]:
+    compiler = subprocess.run([get_cpp_compiler(), "--version"], capture_output=True, text=True)
+    processor = platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            processor = found[1]
+    found_versions = {
+        "torch": f"{torch.__version__} ({torch.version.git_version[:10]})",
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "compiler": compiler.stdout.partition("\n")[0],
+        "cpu": f"{processor}, {torch.backends.cpu.get_cpu_capability()}",
+        "threads": str(torch.get_num_threads()),
+    }
+    tensors = [*flat_inputs(program), *program.state_dict.values()]
+    for device in {x.device for x in tensors if isinstance(x, torch.Tensor) and x.is_cuda}:
+        found_versions[str(device)] = torch.cuda.get_device_name(device)
+        found_versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+        with suppress(ImportError):
+            import triton
+
+            found_versions["triton"] = triton.__version__
+    return found_versions
