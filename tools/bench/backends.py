@@ -60,8 +60,18 @@ def call() -> None:
 
 def held() -> None:
     """Of 20 saved tensors, those alive at the last operator of the backward."""
-    for name, box in (("torch", make_boxed_compiler), ("aot-utils", aot_utils.make_boxed_compiler)):
-        print(f"{name:10} {_alive(aot_autograd(fw_compiler=box(unchanged)))}")
+    backends = {
+        "torch's make_boxed_compiler": aot_autograd(fw_compiler=make_boxed_compiler(unchanged)),
+        "torch's boxed_nop": aot_autograd(fw_compiler=boxed_nop),
+        "torch's aot_eager": "aot_eager",
+        "aot-utils' make_boxed_compiler": aot_autograd(
+            fw_compiler=aot_utils.make_boxed_compiler(unchanged)
+        ),
+        "aot-utils' make_backend": aot_utils.make_backend(unchanged),
+    }
+    for name, backend in backends.items():
+        torch.compiler.reset()
+        print(f"{name:31} {_alive(backend)}")
 
 
 def _alive(backend: Any) -> int:
@@ -100,11 +110,38 @@ def checker() -> None:
     print(f"{checking:.1f} s, {checking / importing:.1f}x the import's {importing:.1f} s")
 
 
+def one_region(gm: torch.fx.GraphModule, example_inputs: object, **settings: Any) -> Any:
+    """`regional` with the whole graph marked. Without a mark it would run everything in eager."""
+    _, label = _region_label()
+    for node in gm.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            node.meta["custom"] = {**label, **node.meta.get("custom", {})}
+    return torch._dynamo.lookup_backend("regional")(gm, example_inputs, **settings)
+
+
+@functools.cache
+def _region_label() -> tuple[object, dict[str, Any]]:
+    """A marked function, which must stay alive, and the label that it puts on its nodes."""
+    import regional_inductor
+
+    marked, label = regional_inductor.region(lambda x: x + 1), {}
+
+    def read_label(gm: torch.fx.GraphModule, example_inputs: object) -> torch.fx.GraphModule:
+        for node in gm.graph.nodes:
+            label.update(node.meta.get("custom", {}))
+        return gm
+
+    torch.compile(marked, backend=read_label, fullgraph=True)(torch.ones(1))
+    assert label, "region() no longer labels nodes"
+    return marked, label
+
+
 def table() -> None:
     """The checker's results for the backends that are installed."""
     backends = ["eager", "aot_eager", "inductor", EXAMPLE]
     known = torch.compiler.list_backends(exclude_tags=())
-    backends += [name for name in ("regional", "npugraph") if name in known]
+    backends += [f"{__file__}:one_region"] if "regional" in known else []
+    backends += ["npugraph"] if "npugraph" in known else []
     backends += ["openvino"] if importlib.util.find_spec("openvino") else []
     for backend in backends:
         print(aot_utils.check_backend(backend), flush=True)
