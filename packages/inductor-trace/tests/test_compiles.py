@@ -70,7 +70,7 @@ def test_reading_at_other_positions_is_told_apart(traced, use, cause, words):
     assert words in pair.reason
 
 
-def test_a_product_that_takes_in_an_addition_is_credited_to_the_product(traced):
+def test_a_product_fused_with_an_addition_is_credited_to_the_product(traced):
     def f(x, w, b):
         y = x @ w  # @product
         return y + b  # @addition

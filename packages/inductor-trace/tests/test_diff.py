@@ -140,7 +140,7 @@ def edited(folder, target, file, edit):
     return target
 
 
-def test_kernels_that_are_fused_otherwise(version, tmp_path):
+def test_kernels_that_are_fused_differently(version, tmp_path):
     def split(graph):
         last = graph["calls"].pop()
         graph["calls"] += [last | {"kernel": f"cpp_{n}_9", "nodes": [n]} for n in last["nodes"]]
@@ -149,6 +149,7 @@ def test_kernels_that_are_fused_otherwise(version, tmp_path):
     next(other.glob("graphs/*/times.json")).unlink()
     (change,) = json.loads(cli("diff", version("base"), other, "--json").stdout)["changes"]
     assert (change["how"], change["after"]) == ("fused otherwise", ["cpp_amax", "cpp_sub"])
+    assert "Kernel fused differently" in cli("diff", version("base"), other).stdout
     assert code(change, "before")
     assert "--profile" in cli("diff", version("base"), other, "--time-threshold", 5).stderr
 
@@ -206,7 +207,7 @@ def test_against_a_baseline_only_what_is_worse_fails(version):
     assert [violation["causes"][0]["line"] for violation in found] == [17, 4]
 
 
-def test_a_trace_that_lacks_what_is_counted_does_not_pass(traced, copy):
+def test_an_incomplete_trace_does_not_pass(traced, copy):
     traced(lambda: None)
     with pytest.raises(inductor_trace.CheckError, match="Nothing was compiled"):
         inductor_trace.check(traced.folder, max_graph_breaks=0)

@@ -24,7 +24,7 @@ def test_a_break_in_a_helper_is_listed_once(traced):
     assert "No graph reached Inductor" in cli("show", traced.folder).stdout
 
 
-def test_a_break_in_a_loop_is_no_failure_but_runs_eager(traced):
+def test_a_break_in_a_loop_is_not_a_failure_but_runs_eager(traced):
     def f(x):
         for _ in range(2):
             if x.sum() > 0:  # @branch

@@ -45,7 +45,7 @@ def broken(*args, **kwargs):
         "torch._inductor.scheduler.BaseSchedulerNode.debug_str",
     ],
 )
-def test_a_part_that_breaks_is_named_and_the_compile_goes_on(traced, monkeypatch, target):
+def test_a_part_that_breaks_is_named_and_the_compile_continues(traced, monkeypatch, target):
     monkeypatch.setattr(target, broken)
     trace = traced(lambda: compile_and_check(2), complete=False, profile=True)
     assert any("broken on purpose" in gap.reason for gap in trace.gaps)

@@ -116,7 +116,7 @@ def test_a_log_as_people_save_it(log, clean, tmp_path, how):
 
 
 @pytest.mark.parametrize("prefix", ["[rank{}]:", "[default{}]:", "{}: ", "[1,{}]<stderr>:"])
-def test_the_lines_of_two_ranks_in_turns(log, clean, tmp_path, prefix):
+def test_the_lines_of_two_ranks_interleaved(log, clean, tmp_path, prefix):
     ranks = [prefixed(log, prefix.format(n).encode()).splitlines(keepends=True) for n in (0, 11)]
     trace = imported(b"".join(one + other for one, other in zip(*ranks, strict=True)), tmp_path)
     assert [graph.rank for graph in trace.graphs] == [0, 0, 11, 11]
@@ -261,10 +261,10 @@ def test_a_record_past_the_limit_is_refused_and_nothing_is_lost(log, copy, tmp_p
         (b"", "no TORCH_TRACE records"),
         (b"epoch 1\n", "no TORCH_TRACE records"),
         (b"\x1f\x8b not gzip", "compressed file"),
-        (record("str", ["a.py", 0], frame=None), "is of a compile"),
+        (record("str", ["a.py", 0], frame=None), "belongs to a compile"),
     ],
 )
-def test_what_is_no_log_gets_one_line_and_leaves_no_folder(tmp_path, content, words):
+def test_what_is_not_a_log_gets_one_line_and_leaves_no_folder(tmp_path, content, words):
     if content is not None:
         (tmp_path / "x.log").write_bytes(content)
     result = cli("import", tmp_path / "x.log", "-o", tmp_path / "trace")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import inductor_trace
-from inductor_trace._analysis.ranks import Ranks, named
+from inductor_trace._analysis.ranks import Ranks, format_ranks
 
 from .support import PROGRAMS, cli, tag_at
 
@@ -49,7 +49,7 @@ def test_one_trace_one_summary_and_equal_graphs_once(job):
     assert (folder / "report.html").exists()
 
 
-def test_where_ranks_part_is_pointed_out(job):
+def test_where_ranks_diverge_is_reported(job):
     shown = json.loads(cli("show", job[0], "--json").stdout)
     found = {item["kind"]: item for item in shown["rank_differences"]}
     order, recompiles = found["collectives"], found["recompiles"]
@@ -73,8 +73,8 @@ def twice(trace, **changes):
 def test_ranks_that_agree_or_differ_only_in_cache_hits(training):
     trace = training.trace
     alike = Ranks(twice(trace))
-    assert (alike.differences, alike.once.graphs) == ([], trace.graphs)
-    assert alike.once.compiles == trace.compiles
+    assert (alike.differences, alike.deduplicated.graphs) == ([], trace.graphs)
+    assert alike.deduplicated.compiles == trace.compiles
     (difference,) = Ranks(twice(trace, cached=not trace.graphs[0].cached)).differences
     assert difference.kind == "cache"
     assert Ranks(twice(trace, cached=None)).differences == []
@@ -84,10 +84,10 @@ def test_a_rank_that_left_nothing_is_named(job, tmp_path):
     folder = shutil.copytree(job[0], tmp_path / "trace")
     for path in folder.glob("*/rank1*"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    assert "Nothing is here of rank 1" in cli("show", folder).stdout
+    assert "The trace has nothing from rank 1" in cli("show", folder).stdout
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))
 def test_a_list_of_ranks_reads_back(ranks):
-    runs = [run.split("-") for run in named(ranks).partition(" ")[2].split(", ")]
+    runs = [run.split("-") for run in format_ranks(ranks).partition(" ")[2].split(", ")]
     assert {rank for run in runs for rank in range(int(run[0]), int(run[-1]) + 1)} == ranks

@@ -105,7 +105,7 @@ def test_other_kernels_than_the_stored_ones_are_a_failure(copy):
     ("args", "words"),
     [
         (["nothing"], "the trace has 0_0-forward, 0_0-backward"),
-        (["0_0"], "fits several graphs"),
+        (["0_0"], "matches several graphs"),
         (["forward", "--config", "max_fusion_sise=1"], "did you mean max_fusion_size"),
         (["forward", "--config", "max_fusion_size"], "KEY=VALUE"),
         (["forward", "--config", "max_fusion_size=many"], "takes a value like"),

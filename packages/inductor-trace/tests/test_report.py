@@ -156,7 +156,7 @@ def test_a_tampered_diagram_and_missing_files_do_no_harm(open_report, copy):
     expect(page.locator("#drawing svg")).to_have_text("odd")
     page.click("nav >> text=Source")
     expect(page.locator(".listing p:visible", has_text="not in the trace")).to_have_count(3)
-    # The browser tells that it has blocked the script.
+    # The browser reports that it has blocked the script.
     open_report.problems[:] = [p for p in open_report.problems if "Security Policy" not in str(p)]
 
 

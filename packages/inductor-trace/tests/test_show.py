@@ -48,7 +48,7 @@ def test_json(training):
     assert modules["blocks"] == pytest.approx(modules["blocks.0"] + modules["blocks.1"])
 
 
-def test_a_line_and_a_kernel_up_close(training):
+def test_the_details_of_a_line_and_a_kernel(training):
     line = f"train.py:{line_of(training.script, 'gate')}"
     text = cli("show", training.folder, "--line", line).stdout
     assert text.startswith(f"{line}: 4 calls")

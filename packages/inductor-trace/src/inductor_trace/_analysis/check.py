@@ -1,4 +1,4 @@
-"""Gates for CI: fail when a trace is past a limit, or worse than a baseline."""
+"""Gates for CI: fail when a trace exceeds a limit, or worse than a baseline."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def check(
     against: str | os.PathLike[str] | None = None,
     time_threshold: float | None = None,
 ) -> None:
-    """Raise `CheckError` if the trace in `folder` is past a limit on any rank.
+    """Raise `CheckError` if the trace in `folder` exceeds a limit on any rank.
 
     A failed or unfinished compile always fails, and so does a trace with no compile.
 
@@ -98,23 +98,23 @@ def violations(path: Path, limits: Limits) -> list[Violation]:
     with opened(path) as folder:
         trace = load(folder)
         side = Side(trace, folder)
-        found = [*_soundness(trace, side, limits), *_past_limits(trace, side, limits)]
+        found = [*_always_checked(trace, side, limits), *_over_limits(trace, side, limits)]
         if limits.against is not None:
             with opened(limits.against) as earlier:
                 found += _regressions(Side(load(earlier), earlier), side, limits.time_threshold)
     return found
 
 
-def _soundness(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
-    """A trace that lacks what is counted must not pass for a good one."""
+def _always_checked(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
+    """What fails without any limit. An incomplete trace must not pass as a good one."""
     if not trace.compiles:
         yield Violation("complete", "Nothing was compiled, so there is nothing to check.")
-    if ending := words.ending(trace.exit_code):
-        yield Violation("complete", f"The trace is not whole: {ending}.")
+    if ending := words.abnormal_exit(trace.exit_code):
+        yield Violation("complete", f"The trace is incomplete: {ending}.")
     counts_kernels = limits.max_kernels is not None or limits.against is not None
     for gap in trace.gaps:
         if (missing := missing_in(gap)) and (counts_kernels or not missing.only_kernels):
-            yield Violation("complete", f"The trace is not whole: {gap.part}: {gap.reason}")
+            yield Violation("complete", f"The trace is incomplete: {gap.part}: {gap.reason}")
     if failures := side.trace.failures:
         yield Violation(
             "failures", counted(len(failures), "failed compile"), _causes(side, failures)
@@ -125,7 +125,7 @@ def _soundness(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
             yield Violation("collectives", difference.title, (cause,))
 
 
-def _past_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
+def _over_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
     ranks = sorted({compile.rank for compile in trace.compiles}) or [0]
     recompiles = [
         [c.recompile for c in trace.compiles if c.recompile and c.rank == r] for r in ranks

@@ -31,7 +31,7 @@ class Finding(Struct, frozen=True):
 
 
 def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[Finding]:
-    apart = [
+    diverging = [
         Finding("error" if d.can_hang else "warning", d.title, d.file, d.line, d.reason, d.remedy)
         for d in ranks
     ]
@@ -41,7 +41,7 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
     ]
     breaks = [_graph_break(found) for found in trace.graph_breaks]
     found = [
-        *apart,
+        *diverging,
         *dict.fromkeys(failures),
         *_recompiles(trace),
         *breaks,
@@ -50,12 +50,12 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
 
 
-def missing_part(trace: Trace, totals: Totals) -> str | None:
+def why_no_times(trace: Trace, totals: Totals) -> str | None:
     """Why a trace has no kernels or no times, if it has none."""
     if not trace.compiles:
         return "Nothing was compiled: torch.compile starts only when its result is called."
     if not trace.graphs and trace.imported:
-        return "The log has no graph of Inductor's, so there are no kernels to show."
+        return "The log has no Inductor graph, so there are no kernels to show."
     if not trace.graphs:
         return "No graph reached Inductor, so there are no kernels to show."
     if totals.timed or not totals.kernels or trace.imported:
@@ -122,7 +122,7 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
     small = [call for call in calls if call.bound == "overhead"]
     if (share := sum(call.total_us for call in small) / totals.time_us) >= _MOSTLY_OVERHEAD:
         title = f"{share:.0%} of kernel time is in {counted(len(small), 'tiny call')}"
-        reason = "Each moves so little data that starting it costs more than its work."
+        reason = "Each moves so little data that launching it costs more than its work."
         remedy = 'Use larger batches, or mode="reduce-overhead" on a GPU.'
         yield Finding("cost", title, None, None, reason, remedy)
     for total in totals.lines[:_HOT_SPOTS]:
@@ -138,9 +138,7 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
                 reason += "."
             remedy = _COST_REMEDIES.get((call.kind == "extern", call.bound), "")
             if call.kind == "fallback" and call.flops is None:
-                remedy = (
-                    "Inductor cannot generate this operator; in simpler ones it could be fused."
-                )
+                remedy = "Inductor falls back for this operator; simpler ones could be fused."
             yield Finding("cost", title, *total.key, reason, remedy)
     # A generated kernel spreads over many lines, so it can be large where none of them is.
     listed = {total.key for total in totals.lines[:_HOT_SPOTS]}
@@ -163,9 +161,6 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
 # By whether the call goes to a library, and by what limits it.
 _COST_REMEDIES: dict[tuple[bool, str | None], str] = {
     (True, "compute"): 'Try a lower precision, or mode="max-autotune".',
-    (
-        True,
-        "memory",
-    ): "Too little work for the weights it reads; use larger batches or smaller weights.",
+    (True, "memory"): "Reading the weights dominates; use larger batches or smaller weights.",
     (False, "memory"): "Move fewer bytes: a smaller dtype, or fewer copies and layout changes.",
 }

@@ -1,4 +1,4 @@
-"""The ranks of a job: what they share is shown once, and where they part is pointed out."""
+"""The ranks of a job: what they share is shown once, and where they diverge is reported."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._common.text import counted
 from .._format.model import Call, Compile, Graph, Trace
 from .._parsing.kernel_calls import library_operator
 from . import signatures
@@ -51,14 +52,14 @@ class Ranks:
         self._all = sorted({c.rank for c in trace.compiles} | {g.rank for g in trace.graphs})
         self._groups: list[list[Graph]] = []
         self._group_of: dict[str, list[Graph]] = {}
-        self.once = trace
+        self.deduplicated = trace
         """The trace with only the lowest rank's copy of each graph and compile."""
         self.note: str | None = None
         self.differences = list(self._absent())
         if len(self._all) > 1:
             self._groups = _across_ranks(trace.graphs, lambda g: g.rank, signatures.signature)
             self._group_of = {graph.id: group for group in self._groups for graph in group}
-            self.once = self._merged()
+            self.deduplicated = self._merged()
             self.differences += [*self._collectives(), *self._graphs()]
             self.differences += [*self._recompiles(), *self._cache()]
             agree = "" if self.differences else " that agree"
@@ -69,7 +70,7 @@ class Ranks:
 
     def of_graph(self, graph: Graph) -> str | None:
         group = self._group_of.get(graph.id)
-        return named(other.rank for other in group) if group else None
+        return format_ranks(other.rank for other in group) if group else None
 
     def _merged(self) -> Trace:
         trace = self._trace
@@ -77,12 +78,12 @@ class Ranks:
         def shown(compile: Compile) -> list[str]:
             return [self._group_of[name][0].id for name in compile.graphs]
 
-        def likeness(compile: Compile) -> Hashable:
+        def key_of(compile: Compile) -> Hashable:
             events = (compile.recompile, compile.failure)
             reasons = tuple(event and signatures.message(event.reason) for event in events)
             return compile.file, compile.line, compile.function, reasons, tuple(shown(compile))
 
-        compiles = [group[0] for group in _across_ranks(trace.compiles, lambda c: c.rank, likeness)]
+        compiles = [group[0] for group in _across_ranks(trace.compiles, lambda c: c.rank, key_of)]
         return replace(
             trace,
             graphs=tuple(group[0] for group in self._groups),
@@ -95,11 +96,11 @@ class Ranks:
         size = max((process.world_size or 0 for process in self._trace.processes), default=0)
         if self._all and (absent := set(range(min(size, _MOST_RANKS))) - set(self._all)):
             reason = "Such a rank compiled nothing, or wrote to a folder on another machine."
-            title = f"Nothing is here of {named(absent)}"
+            title = f"The trace has nothing from {format_ranks(absent)}"
             yield Difference("graphs", tuple(sorted(absent)), title, None, None, reason)
 
     def _collectives(self) -> Iterator[Difference]:
-        """The first place at which the ranks' compiled collectives part."""
+        """The first place at which the ranks' compiled collectives diverge."""
         orders: dict[int, list[_Collective]] = {rank: [] for rank in self._all}
         seen = set()
         compiles = {compile.id: compile for compile in self._trace.compiles}
@@ -113,9 +114,11 @@ class Ranks:
                 seen.add(key)
                 orders[graph.rank] += found
         for number, step in enumerate(itertools.zip_longest(*orders.values()), 1):
-            sides = _sides({r: str(s) if s else "none" for r, s in zip(orders, step, strict=True)})
-            if len(sides) > 1:
-                odd = min(reversed(sides.values()), key=len)
+            groups = _ranks_by_value(
+                {r: str(s) if s else "none" for r, s in zip(orders, step, strict=True)}
+            )
+            if len(groups) > 1:
+                odd = min(reversed(groups.values()), key=len)
                 own = step[self._all.index(odd[0])] or next(filter(None, step))
                 yield Difference(
                     "collectives",
@@ -123,21 +126,23 @@ class Ranks:
                     "The ranks differ in their order of collectives",
                     *_place(own.call),
                     f"Collective {number} is "
-                    + "; ".join(f"{name} on {named(ranks)}" for name, ranks in sides.items()),
+                    + "; ".join(
+                        f"{name} on {format_ranks(ranks)}" for name, ranks in groups.items()
+                    ),
                     "Ranks that wait in different collectives hang.",
                 )
                 return
 
     def _graphs(self) -> Iterator[Difference]:
         compiles = {compile.id: compile for compile in self._trace.compiles}
-        told = set()
+        reported = set()
         for group in self._groups:
             graph, ranks = group[0], tuple(graph.rank for graph in group)
             compile = compiles.get(graph.compile_id) or Compile(id="")
             frame = compile.file, compile.line, compile.function
-            if len(ranks) == len(self._all) or frame in told:
+            if len(ranks) == len(self._all) or frame in reported:
                 continue
-            told.add(frame)
+            reported.add(frame)
             others = [
                 other
                 for other in self._trace.graphs
@@ -151,7 +156,7 @@ class Ranks:
                 ranks,
                 f"The ranks differ in their graphs of {compile.function or graph.id}",
                 *(place or (compile.file, compile.line)),
-                f"{graph.id} is compiled only on {named(ranks)}{what}.",
+                f"{graph.id} is compiled only on {format_ranks(ranks)}{what}.",
             )
 
     def _recompiles(self) -> Iterator[Difference]:
@@ -161,11 +166,13 @@ class Ranks:
                 frames[compile.file, compile.line, compile.function].append(compile)
         for compiles in frames.values():
             counts = Counter(compile.rank for compile in compiles)
-            sides = _sides({rank: counts[rank] for rank in self._all})
-            if len(sides) > 1:
-                ranks = sides[max(sides)]
+            groups = _ranks_by_value({rank: counts[rank] for rank in self._all})
+            if len(groups) > 1:
+                ranks = groups[max(groups)]
                 last = [c.recompile for c in compiles if c.rank == ranks[0] and c.recompile][-1]
-                listed = "; ".join(f"{count} on {named(found)}" for count, found in sides.items())
+                listed = "; ".join(
+                    f"{count} on {format_ranks(found)}" for count, found in groups.items()
+                )
                 yield Difference(
                     "recompiles",
                     tuple(ranks),
@@ -180,20 +187,20 @@ class Ranks:
         mixed = [group for group in self._groups if {True, False} <= {g.cached for g in group}]
         if mixed:
             hit, missed = ([g.rank for g in mixed[0] if g.cached is it] for it in (True, False))
-            more = f", and so for {len(mixed) - 1} more" if len(mixed) > 1 else ""
+            more = f" (and {counted(len(mixed) - 1, 'more graph')})" if len(mixed) > 1 else ""
             yield Difference(
                 "cache",
                 tuple(missed),
                 "The ranks differ in their cache hits",
                 *(_place(mixed[0][0].calls[0]) if mixed[0][0].calls else (None, None)),
-                f"{mixed[0][0].id} came from the cache on {named(hit)} but was compiled on "
-                f"{named(missed)}{more}.",
+                f"{mixed[0][0].id} came from the cache on {format_ranks(hit)} but was compiled on "
+                f"{format_ranks(missed)}{more}.",
                 "The others wait while one compiles, and a collective may time out.",
             )
 
 
-def named(ranks: Iterable[int]) -> str:
-    """Such as `rank 3` or `ranks 0-2, 5`."""
+def format_ranks(ranks: Iterable[int]) -> str:
+    """For example, `rank 3` or `ranks 0-2, 5`."""
     numbers = sorted(set(ranks))
     runs = (
         [rank for _, rank in run]
@@ -204,23 +211,23 @@ def named(ranks: Iterable[int]) -> str:
 
 
 def _across_ranks(
-    items: Iterable[T], rank: Callable[[T], int], likeness: Callable[[T], Hashable]
+    items: Iterable[T], rank: Callable[[T], int], key_of: Callable[[T], Hashable]
 ) -> list[list[T]]:
-    """Groups of like items, with one of each rank at most."""
+    """Groups of items with equal keys. A group has at most one item of each rank."""
     seen: Counter[Hashable] = Counter()
     groups: dict[Hashable, list[T]] = {}
     for item in items:
-        key = likeness(item)
+        key = key_of(item)
         seen[rank(item), key] += 1
         groups.setdefault((key, seen[rank(item), key]), []).append(item)
     return list(groups.values())
 
 
-def _sides(values: Mapping[int, T]) -> dict[T, list[int]]:
-    sides: dict[T, list[int]] = {}
+def _ranks_by_value(values: Mapping[int, T]) -> dict[T, list[int]]:
+    groups: dict[T, list[int]] = {}
     for rank, value in values.items():
-        sides.setdefault(value, []).append(rank)
-    return sides
+        groups.setdefault(value, []).append(rank)
+    return groups
 
 
 def _collectives_of(graph: Graph) -> Iterator[_Collective]:
@@ -239,9 +246,12 @@ def _place(call: Call) -> tuple[str | None, int | None]:
 
 
 def _first_difference(graph: Graph, other: Graph) -> tuple[tuple[str, int] | None, str]:
-    own, theirs = signatures.wiring(graph), set(signatures.wiring(other).values())
+    own, theirs = signatures.node_hashes(graph), set(signatures.node_hashes(other).values())
     for node in graph.nodes:
         if node.origins and own[node.name] not in theirs:
             frame = graph.origins[node.origins[0]].stack[-1]
-            return (frame.file, frame.line), f"; it parts from {other.id} at {node.op} {node.value}"
+            return (
+                frame.file,
+                frame.line,
+            ), f"; it diverges from {other.id} at {node.op} {node.value}"
     return None, ""

@@ -1,4 +1,4 @@
-"""What makes two graphs the same: not their names, nor the numbers of their lines and devices."""
+"""Keys that are equal for equal graphs. Names, line numbers and device numbers are ignored."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def operator(node: Node) -> Operator:
     return node.op, _SYMBOL.sub("s", node.value), node.arguments
 
 
-def wiring(graph: Graph) -> dict[str, int]:
-    """For each node, a number that stands for it and all that it is computed from."""
+def node_hashes(graph: Graph) -> dict[str, int]:
+    """For each node, a hash of it and of all that it is computed from."""
     numbers: dict[str, int] = {}
     inputs = 0
     for node in graph.nodes:
@@ -34,18 +34,18 @@ def wiring(graph: Graph) -> dict[str, int]:
 
 
 def kernel(name: str) -> str:
-    """The same for a Python wrapper and a C++ one, and wherever in the graph it stands."""
+    """A name that depends neither on the wrapper's language nor on the kernel's position."""
     return library_operator(name) or unnumbered(name)
 
 
 def signature(graph: Graph) -> int:
     """Equal for equal graphs, within one process."""
     kernels = tuple(kernel(call.kernel) for call in graph.calls)
-    return hash((graph.kind, graph.failed, kernels, tuple(sorted(wiring(graph).values()))))
+    return hash((graph.kind, graph.failed, kernels, tuple(sorted(node_hashes(graph).values()))))
 
 
 def message(text: str) -> str:
-    """A message of torch's, less the addresses, paths and line numbers in it."""
+    """A message from torch, without the addresses, paths and line numbers in it."""
     return _VOLATILE.sub("_", text[:2000])
 
 

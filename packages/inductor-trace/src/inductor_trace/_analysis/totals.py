@@ -38,7 +38,7 @@ class Total(Generic[Key]):
 
     @property
     def bound(self) -> Bound | None:
-        """That of the calls which have most of the cost."""
+        """The bound of the calls that have most of the cost."""
         costs: dict[Bound | None, float] = {}
         for cost, _, call in self.parts:
             costs[call.bound] = costs.get(call.bound, 0.0) + cost
@@ -50,7 +50,7 @@ class Total(Generic[Key]):
 
 
 @dataclass
-class Handover:
+class UnfusedGroup:
     """The unfused pairs that have the same two lines and the same cause."""
 
     graph: Graph
@@ -74,14 +74,14 @@ class Totals:
         self.lines = self._sum(lambda _, c: (((s.file, s.line), s.share) for s in c.sources))
         self.modules = self._sum(self._by_enclosing_modules)
         self.layers = self._sum(self._by_folded_module)
-        self.handovers = _handovers(trace)
+        self.unfused_groups = _unfused_groups(trace)
 
     def cost(self, call: Call) -> float:
         if self.timed:
             return call.total_us
         return call.bytes or 0 if self.unit == "bytes moved" else 1
 
-    def written(self, cost: float) -> str:
+    def format_cost(self, cost: float) -> str:
         if self.timed:
             return words.duration(cost)
         return words.size(cost) if self.unit == "bytes moved" else f"{round(cost, 1):g}"
@@ -122,7 +122,7 @@ class Totals:
 
 
 def _by_kernel(graph: Graph, call: Call) -> list[tuple[tuple[str, str | None], float]]:
-    # Generated kernels are numbered anew in each graph, so a name alone does not identify one.
+    # Generated kernels are numbered from 0 in each graph, so a name alone does not identify one.
     return [((call.kernel, None if call.kind in ("extern", "fallback") else graph.id), 1.0)]
 
 
@@ -130,13 +130,13 @@ def _add(total: float | None, amount: int | None, times: float) -> float | None:
     return None if total is None or amount is None else total + amount * times
 
 
-def _handovers(trace: Trace) -> list[Handover]:
-    groups: dict[object, Handover] = {}
+def _unfused_groups(trace: Trace) -> list[UnfusedGroup]:
+    groups: dict[object, UnfusedGroup] = {}
     for graph in trace.graphs:
         for pair in graph.unfused:
             ends = (pair.first_source, pair.second_source)
             key = (graph.kind, pair.cause, *((s.file, s.line) if s else None for s in ends))
-            group = groups.setdefault(key, Handover(graph, pair))
+            group = groups.setdefault(key, UnfusedGroup(graph, pair))
             group.count += 1
             group.bytes += pair.bytes or 0
             if (pair.bytes or 0) > (group.example.bytes or 0):

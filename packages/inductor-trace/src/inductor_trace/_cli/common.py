@@ -23,7 +23,7 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def tell(notes: Iterable[str]) -> None:
+def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
         print(f"inductor-trace: {plain(note)}", file=sys.stderr)
 

@@ -23,13 +23,13 @@ from .._replay.replay import find_graph
 from .._replay.replay import replay as replay_graph
 from .._views.diff import DiffScreen, render_diff
 from .._views.files import write_views
-from .common import Folder, print_json, refuse_to_replace, tell, write_file
+from .common import Folder, print_json, print_notes, refuse_to_replace, write_file
 
 Threshold = Annotated[
     float | None,
-    typer.Option(metavar="PERCENT", min=0, help="Count a graph's time if it moves by more."),
+    typer.Option(metavar="PERCENT", min=0, help="Report a graph whose time changes by more."),
 ]
-Limit = Annotated[int | None, typer.Option(metavar="N", min=0, help="The most on any rank.")]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=0, help="The maximum on any rank.")]
 
 
 def diff(
@@ -38,7 +38,7 @@ def diff(
     time_threshold: Threshold = None,
     json: Json = False,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Also write a page.")
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Also write an HTML page.")
     ] = None,
     force: Force = False,
 ) -> None:
@@ -68,7 +68,7 @@ def check(
     time_threshold: Threshold = None,
     json: Json = False,
 ) -> None:
-    """Exit with 1 if a trace is past a limit, is worse than a baseline, or has a failed compile."""
+    """Exit with 1 if a trace exceeds a limit, is worse than a baseline, or has a failed compile."""
     limits = Limits(
         max_graph_breaks=max_graph_breaks,
         max_recompiles=max_recompiles,
@@ -88,7 +88,7 @@ def check(
 
 def replay(
     folder: Folder,
-    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="Its id, or a part of just one.")],
+    graph: Annotated[str, typer.Argument(metavar="GRAPH", help="Its id, or a unique part of it.")],
     config: Configs = None,
     modules: Imports = None,
     trust: Annotated[
@@ -112,11 +112,11 @@ def replay(
         if trace.imported and not trust:
             raise TraceError("this trace was imported, and replay runs code from it; add --trust")
         if output and output.resolve() == root.resolve():
-            raise TraceError("-o must be another folder than the trace that is replayed")
+            raise TraceError("-o must be a different folder from the trace that is replayed")
         target = output or Path(temporary)
         same, changed = replay_graph(trace, root, found, config or (), modules or (), target, force)
     if output:
-        tell(write_views(output, everything=True))
+        print_notes(write_views(output, everything=True))
     if json:
         with_config = changed and _as_json(changed)
         print_json({"format": FORMAT, "graph": found.id, **_as_json(same), "config": with_config})
@@ -126,7 +126,7 @@ def replay(
         DiffScreen().show(shown, f"{found.id} compiled again to the same {calls}.")
         if changed:
             print()
-            DiffScreen().show(changed, "These settings are those that it had.")
+            DiffScreen().show(changed, "The graph already had these settings.")
     raise typer.Exit(int(bool(same.changes)))
 
 

@@ -16,7 +16,7 @@ from .._recording.launch import number_in_environment, start_trace
 from .._recording.run_program import check_program, exit_like, run_traced
 from .._views.files import write_views
 from .._views.terminal import Terminal
-from .common import tell
+from .common import print_notes
 
 Output = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder.")
@@ -27,7 +27,7 @@ Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Print no summary.")]
 def run(
     program: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="All after SCRIPT goes to the script."),
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="Arguments after SCRIPT go to the script."),
     ],
     output: Output,
     module: Annotated[
@@ -58,14 +58,14 @@ def run(
     start_trace(folder, arguments, options, force)
     exit_code = run_traced(folder, arguments)
     try:
-        # Of a job's ranks, the last to end speaks for all. So does any that fails.
+        # The last rank of a job to end writes the report. So does any rank that fails.
         ended = record_exit(folder, exit_code)
         if exit_code or ended >= (number_in_environment("LOCAL_WORLD_SIZE") or 1):
-            tell(write_views(folder))
+            print_notes(write_views(folder))
             if not quiet:
                 Terminal(load(folder), folder, output, stderr=True).summary()
     except Exception as error:
-        tell([f"the report could not be written: {error}"])
+        print_notes([f"the report could not be written: {error}"])
     exit_like(exit_code)
 
 
@@ -81,7 +81,7 @@ def import_(
     quiet: Quiet = False,
 ) -> None:
     """Turn TORCH_TRACE logs into a trace. Nothing in them is run."""
-    tell(import_logs(logs, output, force, max_record_mb))
-    tell(write_views(output))
+    print_notes(import_logs(logs, output, force, max_record_mb))
+    print_notes(write_views(output))
     if not quiet:
         Terminal(load(output), output, output).summary()

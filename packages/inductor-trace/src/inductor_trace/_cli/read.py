@@ -17,7 +17,7 @@ from .._views.as_json import as_json, call_json
 from .._views.files import write_views
 from .._views.terminal import Terminal
 from .._views.timeline import chrome_trace
-from .common import Folder, print_json, refuse_to_replace, tell, write_file
+from .common import Folder, print_json, print_notes, refuse_to_replace, write_file
 
 File = Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here.")]
 
@@ -29,10 +29,10 @@ def show(
         str | None, typer.Option(metavar="FILE:LINE", help="Show the calls that this line causes.")
     ] = None,
     kernel: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Show the calls of kernels named like this.")
+        str | None, typer.Option(metavar="NAME", help="Show the calls of kernels that match NAME.")
     ] = None,
 ) -> None:
-    """Print a one-screen summary of a trace, or a closer look at a line or a kernel."""
+    """Print a one-screen summary of a trace, or the details of a line or a kernel."""
     with opened(folder) as root:
         trace = load(root)
         if line is None and kernel is None:
@@ -51,14 +51,14 @@ def show(
 
 
 def report(folder: Folder, output: File = None, force: Force = False) -> None:
-    """Lay out the diagrams and write report.html. That of an archive goes beside it."""
+    """Lay out the diagrams and write report.html. For an archive, it is written beside it."""
     if output is None and folder.is_file():
         output = folder.with_name(folder.name.removesuffix(".gz").removesuffix(".tar") + ".html")
     if output:
         refuse_to_replace(output, force)
     with opened(folder) as root:
         try:
-            tell(write_views(root, everything=True))
+            print_notes(write_views(root, everything=True))
         except OSError as error:
             raise TraceError(f"cannot write to {folder}: {error.strerror or error}") from error
         if output:
@@ -72,7 +72,7 @@ def pack(folder: Folder, output: File = None, force: Force = False) -> None:
     with opened(folder) as root:
         load(root)
         refuse_to_replace(output, force)
-        tell([archive.pack(root, output)])
+        print_notes([archive.pack(root, output)])
     print(output.resolve())
 
 

@@ -51,7 +51,7 @@ def make_options(profile: bool, cprofile: bool, skip: Iterable[str], save_inputs
 
 
 def claim(folder: Path, manifest: Manifest, force: bool) -> None:
-    """Start a trace in `folder`, or join that of the same launch."""
+    """Start a trace in `folder`, or join the trace that the same launch has started there."""
     try:
         # Checked before the lock file is made, so that a refused folder is left untouched.
         _refuse_other_files(folder)
@@ -69,7 +69,7 @@ def claim(folder: Path, manifest: Manifest, force: bool) -> None:
 
 @contextmanager
 def staged(folder: Path, manifest: Manifest, force: bool) -> Iterator[Path]:
-    """Yield a place to build a trace in, which replaces that of `folder` if the block succeeds."""
+    """Yield a place to build a trace in, which replaces the one in `folder` on success."""
     stage, is_new = folder / f".tmp-{uuid.uuid4().hex[:12]}", not folder.exists()
     try:
         _refuse_other_files(folder)
@@ -122,7 +122,7 @@ def _clear(folder: Path) -> None:
 
 
 def record_exit(folder: Path, exit_code: int) -> int:
-    """Note how the program ended, and return how many ranks have. One that failed wins."""
+    """Store the exit code, unless a rank has failed before. Return how many ranks have ended."""
     with folder_lock(folder):
         manifest = read_manifest(folder)
         manifest.exit_code = manifest.exit_code or exit_code

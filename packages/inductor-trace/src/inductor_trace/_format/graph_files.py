@@ -1,4 +1,4 @@
-"""What compiling a graph shows of it. This is stored with the graph in Inductor's cache."""
+"""The data of one graph, which Inductor's cache also keeps, and the files made from it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Cost(Struct, frozen=True):
     flops: str | None
 
 
-class Facts(Struct):
+class GraphData(Struct):
     graph: Graph
     texts: dict[str, str] = {}
     """By file name."""
@@ -40,11 +40,11 @@ class Facts(Struct):
         return zlib.compress(encode(self), 1)
 
     @staticmethod
-    def unpack(data: bytes) -> Facts:
-        return msgspec.json.decode(zlib.decompress(data), type=Facts)
+    def unpack(packed: bytes) -> GraphData:
+        return msgspec.json.decode(zlib.decompress(packed), type=GraphData)
 
 
-def placed(graph: Graph, variable: str | None, caller: Frame) -> Graph:
+def with_caller(graph: Graph, variable: str | None, caller: Frame) -> Graph:
     """Add what a cached graph cannot know: the line that called it, and where module paths start.
 
     Paths then start inside `variable`, as those of `named_modules()` do.
@@ -90,9 +90,9 @@ def placed(graph: Graph, variable: str | None, caller: Frame) -> Graph:
 
 
 def artifact_files(
-    graph: Graph, facts: Facts, pre_grad_graph: str | None, skip: Set[str] = frozenset()
+    graph: Graph, data: GraphData, pre_grad_graph: str | None, skip: Set[str] = frozenset()
 ) -> dict[str, str | bytes]:
-    texts = {**facts.texts, PRE_GRAD: pre_grad_graph}
+    texts = {**data.texts, PRE_GRAD: pre_grad_graph}
     files: dict[str, str | bytes] = {
         name: text for name, text in texts.items() if text and PurePath(name).stem not in skip
     }

@@ -62,7 +62,7 @@ def _load(root: Path) -> Trace:
 
 
 def _entries(folder: Path, suffix: str | None = None) -> list[Path]:
-    """Subfolders, or files with `suffix`. Unfinished writes and a file manager's litter are out."""
+    """Subfolders, or files with `suffix`. Unfinished writes and hidden files are skipped."""
     return [
         path
         for path in sorted(folder.glob("*"))
@@ -87,7 +87,9 @@ def _graph(folder: Path) -> Graph:
         return graph
     times = read(folder / layout.TIMES_FILE, Times)
     if len(times.calls) != len(graph.calls):
-        raise TraceError(f"the trace is damaged: {folder / layout.TIMES_FILE} is of another graph")
+        raise TraceError(
+            f"the trace is damaged: {folder / layout.TIMES_FILE} does not fit the graph"
+        )
     calls = tuple(
         replace(call, runs=time.runs, time_us=time.time_us, bytes=time.bytes, flops=time.flops)
         for call, time in zip(graph.calls, times.calls, strict=True)

@@ -92,7 +92,7 @@ class Unfused(Struct, frozen=True, kw_only=True):
     cause: str
     reason: str
     logged: str | None = None
-    """Inductor's own words, where it gave any."""
+    """The reason that Inductor logged, if any."""
     bytes: int | None = None
     """What the first writes to memory for the second to read."""
 
@@ -167,7 +167,7 @@ class Graph(Struct, frozen=True, kw_only=True):
     """The class that module paths start from."""
     aot: bool = False
     cached: bool | None = False
-    """None if a log does not tell."""
+    """None if a log does not say."""
     failed: bool = False
     code_file: str = "output_code.py"
     settings: dict[str, str] = {}

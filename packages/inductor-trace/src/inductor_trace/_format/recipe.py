@@ -10,16 +10,16 @@ class Recipe(Struct, kw_only=True):
 
     static_inputs: list[int] = []
     donated_inputs: list[int] | None = None
-    """Those that a backward may overwrite."""
+    """The inputs that a backward may overwrite."""
     visible_outputs: list[int] | None = None
-    """Those that must keep eager's strides."""
+    """The outputs that must keep eager's strides."""
     layout_opt: bool | None = None
     sizes: dict[str, int] = {}
     """The value that each symbolic size had."""
     offsets: dict[str, int] = {}
-    """Of the inputs that do not start at the start of their storage."""
+    """The storage offsets of inputs, where they are not zero."""
     operators: dict[str, str] = {}
-    """The operator that a node is a piece of. Kernels are named after these."""
+    """The operator that each node was decomposed from. Kernels are named after these."""
     rounded: list[str] = []
     """Nodes whose results are rounded as in eager."""
     constants: dict[str, str] = {}

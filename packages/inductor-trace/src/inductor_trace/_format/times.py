@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """A stretch of a compile that torch has timed, in seconds since 1970."""
+    """A part of a compile that torch has timed, in seconds since 1970."""
 
     name: str
     phase: str

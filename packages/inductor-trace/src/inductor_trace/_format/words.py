@@ -24,12 +24,12 @@ def _digits(value: float) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    """Shorten in the middle, since the end of a kernel's name tells it from the others."""
+    """Shorten in the middle, since the end of a kernel's name is what distinguishes it."""
     return text if len(text) <= width else f"{text[: width - 7]}…{text[-6:]}"
 
 
-def ending(exit_code: int | None) -> str | None:
-    """How the program ended, if not well."""
+def abnormal_exit(exit_code: int | None) -> str | None:
+    """How the program ended, or None if it succeeded."""
     if not exit_code:
         return None
     if exit_code > 0:

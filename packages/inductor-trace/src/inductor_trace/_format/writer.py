@@ -1,4 +1,4 @@
-"""Write one process's part of a trace folder, each piece whole or not at all."""
+"""Write one process's part of a trace folder, each file atomically."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def call_sites(code: str) -> list[Site]:
 def _python_statements(
     lines: list[str], kinds: dict[str, CallKind], fragments: dict[str, list[str]]
 ) -> Iterator[tuple[int, str]]:
-    """The wrapper's own lines. Fills in what the definitions of its kernels tell."""
+    """The wrapper's own lines. Fills in `kinds` and `fragments` from kernel definitions."""
     quote, fragment = None, []
     for number, line in enumerate(lines, 1):
         if quote:

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from .._common.files import write_atomic
 from .._format import layout
 from .._format.gaps import Missing, in_graph
-from .._format.graph_files import Facts, artifact_files
+from .._format.graph_files import GraphData, artifact_files
 from .._format.model import Gap, GraphKind
 from .._format.writer import Writer
 from .._parsing import printed_graph, records
 from .._parsing.compiles import Context
 from .._parsing.printed_graph import Statement
 from . import code, graphs
-from .extra_records import Shelf
+from .extra_records import ExtraRecords
 from .graphs import Texts
 from .reader import loose_json
 
@@ -30,7 +30,7 @@ class CompileLog:
         """`quote` is given the statements that quote the user's source."""
         self.context, self._writer, self._quote = context, writer, quote
         self._folder = writer.compile_folder(context.compile.id)
-        self.shelf = Shelf(self._folder / layout.RECORDS)
+        self.extra = ExtraRecords(self._folder / layout.RECORDS)
         self.clock = context.clock()
         self.started = False
         self._pre_grad: dict[str, Statement] = {}
@@ -51,7 +51,7 @@ class CompileLog:
         if kind == records.GUARDS:
             write_atomic(self._folder / layout.GUARDS_FILE, text)
             return
-        self.shelf.add_payload(kind, text)
+        self.extra.add_payload(kind, text)
         if kind in records.IS_CACHE_HIT:
             self._texts.cached = records.IS_CACHE_HIT[kind]
         elif kind == records.NODE_MAPPINGS:
@@ -79,7 +79,7 @@ class CompileLog:
         self._writer.write_metrics(compile.id, metrics, backward)
         compile.finished = True
         self._write_graph()
-        self.shelf.flush()
+        self.extra.flush()
         if backward or "backward" not in self._aot_graphs:
             self._pre_grad, self.context.pre_grad_graph = {}, None
 
@@ -89,7 +89,7 @@ class CompileLog:
         compile.finished |= not self.started and self._texts.code is not None
         compile.finished &= bool(compile.failure) or not self._texts.files or bool(self._texts.code)
         self._write_graph()
-        self.shelf.flush()
+        self.extra.flush()
         self._writer.write_compile(compile)
         self._writer.write_timeline(compile.id, self.context.spans)
 
@@ -116,8 +116,8 @@ class CompileLog:
             failed=texts.code is None and compile.failure is not None,
         )
         self._quote(statements)
-        facts = Facts(graph, texts.files)
-        self._writer.write_graph(graph, artifact_files(graph, facts, self.context.pre_grad_graph))
+        data = GraphData(graph, texts.files)
+        self._writer.write_graph(graph, artifact_files(graph, data, self.context.pre_grad_graph))
         compile.graphs.append(graph.id)
         if texts.code is None and not graph.failed:
             part = in_graph(Missing.CALLS.part(), graph.id)

@@ -9,9 +9,7 @@ from pathlib import Path
 from .._common.files import write_atomic
 
 
-class Shelf:
-    """Keeps the records that the trace has no place of its own for, so that none is lost."""
-
+class ExtraRecords:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._taken: Counter[str] = Counter()

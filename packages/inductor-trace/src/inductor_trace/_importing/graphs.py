@@ -1,4 +1,4 @@
-"""Put the texts that a log has of one graph together."""
+"""Assemble one graph from its texts in a log."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Texts:
         return self.files.get(CPP_CODE) or self.files.get(PYTHON_CODE)
 
     def is_past(self, file: str) -> bool:
-        """Whether a text for `file` must be of the next graph."""
+        """Whether a text for `file` must belong to the next graph."""
         return any(later in self.files for later in _STAGES[_STAGES.index(file) :])
 
     def add_maps(self, maps: Any) -> None:
@@ -76,7 +76,7 @@ def assemble(
         origin = nodes.origins[name] if nodes.nodes[name].op != "input" else None
         return (origins.setdefault(origin, len(origins)),) if origin else ()
 
-    placed = tuple(replace(node, origins=indices(name)) for name, node in nodes.nodes.items())
+    located = tuple(replace(node, origins=indices(name)) for name, node in nodes.nodes.items())
     files = {origin.stack[-1].file for origin in origins}
     # The views learn of source files from the origins.
     for source in (s for call in calls for s in call.sources if s.file not in files):
@@ -88,7 +88,7 @@ def assemble(
         code_file=CPP_CODE if CPP_CODE in texts.files else PYTHON_CODE,
         settings=settings.from_script(texts.files.get(RUNNABLE, "")),
         calls=tuple(calls),
-        nodes=placed,
+        nodes=located,
         origins=tuple(origins),
     )
     return graph, nodes.statements

@@ -95,13 +95,13 @@ class _Importer:
         for process in processes.values():
             process.close()
         if not processes:
-            self.notes.append(f"{name} has no records, and was passed over")
+            self.notes.append(f"{name} has no records, and was skipped")
         elif reader.stray_lines:
-            self.notes.append(f"{name}: passed over {counted(reader.stray_lines, 'stray line')}")
+            self.notes.append(f"{name}: skipped {counted(reader.stray_lines, 'stray line')}")
 
     def why_empty(self) -> str:
         if self._records:
-            return f"none of the {counted(self._records, 'record')} is of a compile"
+            return f"none of the {counted(self._records, 'record')} belongs to a compile"
         if self._damaged:
             return f"no record can be read: {self._damaged[0].reason}"
         return (

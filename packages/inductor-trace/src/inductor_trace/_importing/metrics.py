@@ -1,4 +1,4 @@
-"""What a compile's closing record tells that old versions of torch log nowhere else."""
+"""Fill in a compile from its metrics record, for old versions of torch that log little else."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def fill_in(context: Context, metrics: Metrics, previous: Compile | None) -> Non
             GraphBreak(reason=first_line(text), file=compile.file, line=None)
             for text in metrics.restart_reasons or ()
         ]
-    # The line of such a break shows only in the name of the function that goes on after it.
+    # The line of such a break shows only in the name of the function that resumes after it.
     resumed = _RESUMED_AT.fullmatch(metrics.co_name or "")
     if resumed and previous and previous.graph_breaks:
         last = previous.graph_breaks[-1]

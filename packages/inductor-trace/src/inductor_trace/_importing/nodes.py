@@ -47,7 +47,7 @@ class Nodes:
                 frame = statement.frame or next(filter(None, frames), None)
                 self.origins[name] = Origin((frame,), pre_grad=earlier) if frame else None
                 self._add(name, prefix, statement)
-        source_lines.borrow(
+        source_lines.infer_missing(
             self.origins,
             list(self.nodes),
             lambda name: self.nodes[name].inputs,

@@ -18,7 +18,7 @@ from .._parsing import records
 from .._parsing.compiles import AOT_SPAN, Compiles
 from .._parsing.printed_graph import Statement
 from .compile_log import CompileLog
-from .extra_records import Shelf
+from .extra_records import ExtraRecords
 from .metrics import Metrics, fill_in
 from .reader import Record, kind_of, loose_json
 
@@ -48,7 +48,7 @@ class ProcessLog:
     def __init__(
         self, folder: Path, rank: int | None, quote: Callable[[Iterable[Statement]], None]
     ) -> None:
-        """`rank` is what the file's name or a prefix says; a record's own word counts for more."""
+        """`rank` is what the file's name or a prefix says; a rank in a record overrides it."""
         self._folder, self._rank, self._quote = folder, rank, quote
         self._strings: dict[int | str, str] = {}
         self._compiles = Compiles()
@@ -57,8 +57,8 @@ class ProcessLog:
         self._ended: Compile | None = None
         self._writer: Writer | None = None
         self._process = Process(name="", rank=0)
-        self._loose: list[tuple[str, str]] = []
-        self._shelf: Shelf | None = None
+        self._pending: list[tuple[str, str]] = []
+        self._extra: ExtraRecords | None = None
 
     def add(self, record: Record) -> None:
         """Raises `msgspec.DecodeError` for a record of an unexpected shape."""
@@ -77,7 +77,7 @@ class ProcessLog:
             self._process.torch = str(about.get("pytorch_version"))
         log = self._log_for(kind, frame_id)
         if log is None:
-            self._shelve(kind, record)
+            self._keep_extra(kind, record)
         elif kind in (records.METRICS, records.BACKWARD_METRICS):
             metrics = msgspec.convert(metadata, Metrics)
             self._process.torch = self._process.torch or metrics.pytorch_version
@@ -92,13 +92,13 @@ class ProcessLog:
         else:
             if kind == records.DYNAMO_START:
                 self._start(log, msgspec.convert(metadata, _Start).stack)
-            log.shelf.add_header(self._with_file_names(record))
+            log.extra.add_header(self._with_file_names(record))
 
     def close(self) -> None:
         for log in self._latest.values():
             log.close()
-        if self._shelf:
-            self._shelf.flush()
+        if self._extra:
+            self._extra.flush()
         if self._writer:
             self._process.rank = self._rank or 0
             self._writer.write_process()
@@ -122,9 +122,11 @@ class ProcessLog:
             earlier.close()
         if self._writer is None:
             self._writer = Writer(self._folder, self._process, self._rank, sources=False)
-            self._shelf = Shelf(self._folder / layout.PROCESSES / f"{self._process.name}-records")
-            for kind, text in self._loose:
-                self._shelf.add_payload(kind, text)
+            self._extra = ExtraRecords(
+                self._folder / layout.PROCESSES / f"{self._process.name}-records"
+            )
+            for kind, text in self._pending:
+                self._extra.add_payload(kind, text)
         context = self._compiles.begin(span, frame_id, None)
         context.compile.id = self._writer.prefix + context.compile.id
         context.compile.rank = self._rank or 0
@@ -162,16 +164,16 @@ class ProcessLog:
             log.context.compile.started = span.ts / 1e6
         (log.clock.begin if span.ph == "B" else log.clock.end)(span.name, span.ts / 1e6)
 
-    def _shelve(self, kind: str, record: Record) -> None:
-        """A record of no compile. A process that compiles nothing leaves nothing."""
+    def _keep_extra(self, kind: str, record: Record) -> None:
+        """For a record outside any compile. A process that compiles nothing leaves nothing."""
         text = record.payload or self._with_file_names(record)
-        if self._shelf is None:
-            if len(self._loose) < 100:
-                self._loose.append((kind, text))
+        if self._extra is None:
+            if len(self._pending) < 100:
+                self._pending.append((kind, text))
         elif record.payload:
-            self._shelf.add_payload(kind, text)
+            self._extra.add_payload(kind, text)
         else:
-            self._shelf.add_header(text)
+            self._extra.add_header(text)
 
     def _with_file_names(self, record: Record) -> str:
         def name(match: re.Match[str]) -> str:

@@ -55,7 +55,7 @@ class _Open:
 
 class Reader:
     def __init__(self, path: Path, max_bytes: int, damaged: Callable[[int, str], None]) -> None:
-        """`damaged(line, what)` is told of each record that cannot be used."""
+        """`damaged(line, what)` is called for each record that cannot be used."""
         self._path, self._max_bytes, self._damaged = path, max_bytes, damaged
         self.stray_lines = 0
 

@@ -1,4 +1,4 @@
-"""Follow torch's structured records, and keep a `Compile` for each frame that they tell of."""
+"""Follow torch's structured records, and keep a `Compile` for each frame that they mention."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Context:
         self.compile.function = function_name(function.function)
         self.compile.file, self.compile.line = function.file, function.line
         self.caller = user_frame(callers)
-        if self.failed_guards is not None:  # Some versions of torch tell of those first.
+        if self.failed_guards is not None:  # Some versions of torch log those first.
             self.recompiled(self.failed_guards)
 
     def graph_break(self, text: str) -> None:
@@ -69,14 +69,14 @@ class Context:
         if compile.recompile and _is_recompile_limit(failure.error, failure.details):
             compile.recompile = replace(compile.recompile, hit_limit=True)
             compile.graph_breaks.clear()
-        elif compile.graph_breaks and failure.error in _GAVE_UP:
+        elif compile.graph_breaks and failure.error in _CANNOT_RESUME:
             compile.graph_breaks[-1] = replace(compile.graph_breaks[-1], runs_eager=True)
         else:
             compile.failure = failure
 
 
 # What Dynamo raises to itself when it cannot resume after a graph break.
-_GAVE_UP = ("Unsupported", "SkipFrame", "StepUnsupported", "UserError")
+_CANNOT_RESUME = ("Unsupported", "SkipFrame", "StepUnsupported", "UserError")
 
 
 def _is_recompile_limit(error: str, message: str) -> bool:
@@ -84,7 +84,7 @@ def _is_recompile_limit(error: str, message: str) -> bool:
 
 
 class Compiles:
-    """Gives each compile an id of its own: torch's repeat after `torch.compiler.reset()`."""
+    """Gives each compile a unique id, since torch's ids repeat after `torch.compiler.reset()`."""
 
     def __init__(self) -> None:
         self._latest: dict[str, Context] = {}

@@ -77,7 +77,7 @@ def library_operator(kernel: str) -> str | None:
 
 
 def unnumbered(kernel: str) -> str:
-    """A kernel's name without its number, which changes when an earlier kernel comes or goes."""
+    """A kernel's name without its number, which changes with the number of kernels before it."""
     return kernel if library_operator(kernel) else re.sub(r"_\d+$", "", kernel)
 
 

@@ -1,4 +1,4 @@
-"""What can be told of operators from their names and printed arguments."""
+"""What can be inferred about operators from their names and printed arguments."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def short_name(op: str) -> str:
 
 
 def arguments(text: str, inputs: Sequence[str]) -> str:
-    """Printed arguments, less the names and devices, which differ between equal graphs."""
+    """Printed arguments, without the names and devices, which differ between equal graphs."""
     numbers = {name: f"%{index}" for index, name in enumerate(inputs)}
     words = _ARGUMENT.findall(text)
     return " ".join(numbers.get(w, w) for w in words if w in numbers or _CONSTANT.fullmatch(w))

@@ -10,14 +10,14 @@ from .._format.model import Origin, Source
 Node = TypeVar("Node", bound=Hashable)
 
 
-def borrow(
+def infer_missing(
     origins: dict[Node, Origin | None],
     nodes: Sequence[Node],
     inputs: Callable[[Node], Iterable[Node]],
     users: Callable[[Node], Iterable[Node]],
-    is_given: Callable[[Node], bool],
+    is_input: Callable[[Node], bool],
 ) -> None:
-    """Give a node with no line that of the work it continues, or else of the work it feeds."""
+    """A node with no source line gets the line of one of its inputs, or else of its users."""
 
     def take(node: Node, neighbours: Iterable[Node]) -> None:
         if origins[node] is None and (
@@ -26,7 +26,7 @@ def borrow(
             origins[node] = Origin(near.stack, near.module, near.pre_grad, inferred=True)
 
     for node in nodes:
-        take(node, [n for n in inputs(node) if not is_given(n)][::-1])
+        take(node, [n for n in inputs(node) if not is_input(n)][::-1])
     for node in reversed(nodes):
         take(node, users(node))
     for node in nodes:

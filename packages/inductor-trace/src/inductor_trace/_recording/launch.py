@@ -14,7 +14,7 @@ from .._format.folder import Manifest, Options, claim
 VARIABLE = "INDUCTOR_TRACE_FOLDER"
 _BOOT = str(Path(__file__).parents[1] / "_boot")
 
-# How often this process has started a trace in each folder: its second is not its peers' first.
+# How often this process has started a trace in each folder: peers share their n-th trace.
 _starts: Counter[Path] = Counter()
 
 

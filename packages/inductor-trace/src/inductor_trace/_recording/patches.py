@@ -17,7 +17,7 @@ Hook = Callable[..., Any]
 
 class Patches:
     def __init__(self, missing: Callable[[str, str], None]) -> None:
-        """`missing(part, reason)` is told of each function that is not there to wrap."""
+        """`missing(part, reason)` is called for each function that is not there to wrap."""
         self._missing = missing
         self._imports = ImportWatch()
         self._undo: list[Callable[[], None]] = []

@@ -1,4 +1,4 @@
-"""Run the user's program in a child process that records, and hand back how it ended."""
+"""Run the user's program in a child process that records, and return how it ended."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from .._common.files import replacing, write_atomic
 from .._common.text import error_line
 from .._format.folder import Options
 from .._format.gaps import in_graph
-from .._format.graph_files import Facts, artifact_files, placed
+from .._format.graph_files import GraphData, artifact_files, with_caller
 from .._format.model import Frame, Gap, Graph, Process
 from .._format.writer import Writer
 from .._parsing.compiles import Compiles, Context
@@ -31,13 +31,13 @@ _UNKNOWN_CALLER = Frame("<torch.nn>", 0, "")
 
 @dataclass
 class Activity:
-    """One stretch of compiling on one thread: a frame, or its backward later on."""
+    """One period of compiling on one thread: a frame, or its backward later on."""
 
     context: Context | None
     clock: PhaseClock
     logs: dict[str, list[str]] = field(default_factory=dict)
     folder: Path | None = None
-    """That of its latest graph."""
+    """The folder of its latest graph."""
     written_logs: dict[str, list[str]] = field(default_factory=dict)
     profiler: cProfile.Profile | None = None
     loaded: dict[str, str] = field(default_factory=dict)
@@ -55,11 +55,15 @@ class Session:
         folder: Path,
         options: Options,
         torch_version: str,
-        place: Callable[[], tuple[int | None, int | None]],
+        rank_and_size: Callable[[], tuple[int | None, int | None]],
     ) -> None:
-        """`place` returns this process's rank and the number of ranks, where they are known."""
+        """`rank_and_size` returns this process's rank and the world size, where they are known."""
         self.options = options
-        self._folder, self._torch_version, self._place = folder, torch_version, place
+        self._folder, self._torch_version, self._rank_and_size = (
+            folder,
+            torch_version,
+            rank_and_size,
+        )
         self._compiles = Compiles()
         self._thread = _Thread()
         self._lock = threading.RLock()
@@ -80,7 +84,7 @@ class Session:
         with self._lock:
             if self._writer is None:
                 sources = "sources" not in self.options.skip
-                rank, ranks = self._place()
+                rank, ranks = self._rank_and_size()
                 process = Process(name="", rank=0, world_size=ranks, torch=self._torch_version)
                 process.python = platform.python_version()
                 self._writer = Writer(self._folder, process, rank, sources)
@@ -139,29 +143,29 @@ class Session:
         if self.activity:
             self.activity.logs.setdefault(file, []).append(line)
 
-    def add_graph(self, facts: Facts, cache_key: str | None = None) -> Graph:
+    def add_graph(self, data: GraphData, cache_key: str | None = None) -> Graph:
         """Write a graph's folder. `cache_key` is given for a graph that came from the cache."""
         activity = self.activity or Activity(None, PhaseClock({}, []))
         if cache_key in activity.loaded:
             # AOTAutograd loads the forward, finds no backward, and then loads the forward again.
-            return replace(facts.graph, id=activity.loaded[cache_key])
+            return replace(data.graph, id=activity.loaded[cache_key])
         with self._lock:
             context = activity.context or self._adopt(self._compiles.direct(time.time()))
             compile = context.compile
             compile.finished = compile.finished or activity.context is None
             graph = replace(
-                placed(facts.graph, context.root_variable, context.caller or _UNKNOWN_CALLER),
-                id=self._compiles.unique(f"{compile.id}-{facts.graph.kind}"),
+                with_caller(data.graph, context.root_variable, context.caller or _UNKNOWN_CALLER),
+                id=self._compiles.unique(f"{compile.id}-{data.graph.kind}"),
                 rank=compile.rank,
                 compile_id=compile.id,
                 root_module=compile.module,
                 cached=cache_key is not None,
             )
-            files = artifact_files(graph, facts, context.pre_grad_graph, self.options.skip)
+            files = artifact_files(graph, data, context.pre_grad_graph, self.options.skip)
             self.writer.write_graph(graph, files)
             compile.graphs.append(graph.id)
             self.save_compile(context)
-        for gap in facts.gaps:
+        for gap in data.gaps:
             self.gap(in_graph(gap.part, graph.id), gap.reason)
         if cache_key is not None:
             activity.loaded[cache_key] = graph.id
@@ -173,7 +177,7 @@ class Session:
         compile = context.compile
         if not compile.id.startswith(self.writer.prefix):
             compile.id = self.writer.prefix + compile.id
-        compile.rank = self._place()[0] or 0
+        compile.rank = self._rank_and_size()[0] or 0
         return context
 
     def _begin_activity(self, context: Context | None) -> None:

@@ -25,7 +25,7 @@ _FIXED = {"cpp_wrapper": False, "triton.cudagraphs": False, "fx_graph_cache": Fa
 
 
 def stored_settings(texts: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
-    """Those that can be applied here, and the names of the others."""
+    """The settings that can be applied here, and the names of the others."""
     settings, left_out = {}, []
     for name, text in texts.items():
         if name in _FIXED or name.startswith("aot_inductor"):
@@ -71,7 +71,7 @@ def compile_again(
     settings: Mapping[str, Any],
     saved: Mapping[str, torch.Tensor],
 ) -> Callable[[], object]:
-    """Return what runs the graph once."""
+    """Return a function that runs the graph once."""
     with config.patch({**settings, **_FIXED}), torch.no_grad():
         rebuilt = Rebuilt(text, recipe)
         output: Any = rebuilt.gm.graph.output_node()

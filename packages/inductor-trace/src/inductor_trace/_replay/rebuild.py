@@ -1,6 +1,6 @@
 """Build an FX graph and its inputs from the printed form.
 
-The script that torch writes for this purpose is traced anew when it runs, which loses the
+The script that torch writes for this purpose is traced again when it runs, which loses the
 operators that kernels are named after, the outputs' strides and which inputs may be overwritten.
 The printed expressions are evaluated, so this runs code from the trace.
 """
@@ -58,7 +58,7 @@ class Rebuilt:
         self.gm, self.inputs = self._module(self._printed[""])
 
     def real_inputs(self, saved: Mapping[str, torch.Tensor]) -> Callable[[], list[Any]]:
-        """What makes a fresh copy of the inputs: the saved ones, or else random ones."""
+        """A function that makes a fresh copy of the inputs: the saved ones, or else random ones."""
         statements = [s for s in self._printed[""].statements if not s.expression]
         sizes = {name: self._recipe.sizes.get(name, _UNKNOWN_SIZE) for name in self._symbols}
         values = [self._value(statement, sizes, filled=True) for statement in statements]
@@ -127,7 +127,7 @@ class Rebuilt:
             return eval(statement.annotation.removeprefix("Sym"), dict(_GLOBALS), sizes)
         match = _TENSOR.fullmatch(statement.annotation)
         if match is None or match[1] not in _DTYPES:
-            raise TraceError(f"its input {statement.name} is no tensor and no integer")
+            raise TraceError(f"its input {statement.name} is neither a tensor nor an integer")
         device = torch.device(match[4] or "cpu")
         if device.type != "cpu":
             if not torch.get_device_module(device).is_available():

@@ -28,13 +28,13 @@ _SIZE = re.compile(r"^(s\d+) = (\d{1,18})$", re.MULTILINE)
 
 
 def find_graph(trace: Trace, name: str) -> Graph:
-    """`name` is a graph's id, or a part of just one."""
+    """`name` is a graph's id, or a part of exactly one id."""
     found = [graph for graph in trace.graphs if graph.id == name]
     found = found or [graph for graph in trace.graphs if name in graph.id]
     if len(found) != 1:
         ids = [graph.id for graph in found or trace.graphs]
         listed = ", ".join(ids[:12]) + (", ..." if len(ids) > 12 else "")
-        problem = f"{name!r} fits several graphs" if found else f"there is no graph {name!r}"
+        problem = f"{name!r} matches several graphs" if found else f"there is no graph {name!r}"
         raise TraceError(f"{problem}; the trace has {listed or 'none'}")
     return found[0]
 
@@ -77,7 +77,7 @@ def replay(
         except Exception as error:
             cause = str(error) if isinstance(error, TraceError) else error_line(error)
             raise TraceError(f"{graph.id} cannot be replayed: {cause}") from error
-        notes += _run_in_turns(runs, bool(saved))
+        notes += _run_interleaved(runs, bool(saved))
     if (folder / layout.SOURCES).is_dir():
         shutil.copytree(folder / layout.SOURCES, output / layout.SOURCES, dirs_exist_ok=True)
     again = load(output)
@@ -103,8 +103,8 @@ def _recipe(home: Path, notes: list[str]) -> Recipe:
     return Recipe(sizes={name: int(size) for name, size in _SIZE.findall(script)})
 
 
-def _run_in_turns(runs: Sequence[Callable[[], object]], has_inputs: bool) -> list[str]:
-    """In turns, so that a busy machine slows all alike."""
+def _run_interleaved(runs: Sequence[Callable[[], object]], has_inputs: bool) -> list[str]:
+    """The runs alternate, so that a busy machine slows them all equally."""
     start = time.monotonic()
     try:
         for count in range(_MOST_RUNS):

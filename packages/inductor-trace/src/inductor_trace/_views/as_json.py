@@ -17,13 +17,13 @@ _LEFT_OUT = ("steps", "nodes", "origins")
 
 def as_json(trace: Trace) -> dict[str, Any]:
     ranks = Ranks(trace)
-    totals = Totals(ranks.once)
+    totals = Totals(ranks.deduplicated)
     return {
         **msgspec.structs.asdict(trace),
         "graphs": [_graph(graph) for graph in trace.graphs],
-        "findings": findings(ranks.once, totals, ranks.differences),
+        "findings": findings(ranks.deduplicated, totals, ranks.differences),
         "rank_differences": ranks.differences,
-        "compile_seconds": dict(compile_phases(ranks.once)),
+        "compile_seconds": dict(compile_phases(ranks.deduplicated)),
         "by_kernel": [
             {"kernel": total.key[0], "graph": total.key[1], **_sums(total, totals.timed)}
             | {"gb_per_s": total.gb_per_s, "bound": total.bound}

@@ -55,7 +55,7 @@ class DiffScreen(Screen):
 
 
 def headline(diff: Diff) -> str:
-    counts = Counter(f"{change.subject} {change.how}" for change in diff.changes)
+    counts = Counter(change.kind for change in diff.changes)
     kinds = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
     return f"{counted(len(diff.changes), 'change')}: {kinds}" if counts else "No changes"
 

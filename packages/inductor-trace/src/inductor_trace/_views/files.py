@@ -32,13 +32,13 @@ def write_views(folder: Path, everything: bool = False) -> list[str]:
     # Not the folder's own lock: a rank that starts late must not wait for another's layout.
     with FileLock(folder / ".views.lock"):
         ranks = Ranks(load(folder))
-        trace = ranks.once
+        trace = ranks.deduplicated
         places = Places(trace, folder)
         notes = []
         calls = sum(len(graph.calls) for graph in trace.graphs)
         if manifest.imported and not everything and calls > _CALLS_DRAWN_ON_IMPORT:
             skip |= {diagrams.FX}
-            notes.append("this log is large, so its diagrams wait for `inductor-trace report`")
+            notes.append("this log is large, so run `inductor-trace report` to draw its diagrams")
         makers = {diagrams.SCHEDULER: diagrams.scheduler_parts, diagrams.FX: diagrams.fx_parts}
         parts = [
             (graph.id, part)

@@ -18,7 +18,7 @@ from typing import Any
 
 import jinja2
 
-from .._analysis.findings import findings, missing_part
+from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
 from .._format import layout, storage, words
@@ -46,7 +46,7 @@ class Drawing:
 
 
 def render_report(ranks: Ranks, folder: Path, places: Places, drawings: Sequence[Drawing]) -> str:
-    trace = ranks.once
+    trace = ranks.deduplicated
     data = _Data(ranks, folder, places)
     blobs: dict[str, object] = {"trace": data.overview(drawings)}
     for index, graph in enumerate(trace.graphs):
@@ -77,7 +77,7 @@ class _Data:
 
     def __init__(self, ranks: Ranks, folder: Path, places: Places) -> None:
         self._ranks, self._folder, self._places = ranks, folder, places
-        self._trace = trace = ranks.once
+        self._trace = trace = ranks.deduplicated
         self._totals = Totals(trace)
         self._files = {file: index for index, file in enumerate(places.files)}
         self._graphs = {graph.id: index for index, graph in enumerate(trace.graphs)}
@@ -86,8 +86,8 @@ class _Data:
 
     def overview(self, drawings: Sequence[Drawing]) -> dict[str, Any]:
         trace, totals, places = self._trace, self._totals, self._places
-        notes = [self._ranks.note, missing_part(trace, totals)]
-        if ending := words.ending(trace.exit_code):
+        notes = [self._ranks.note, why_no_times(trace, totals)]
+        if ending := words.abnormal_exit(trace.exit_code):
             notes.append(f"This is what had finished when {ending}.")
         gaps = [(gap.part, gap.reason) for gap in trace.gaps]
         gaps += dict.fromkeys(("diagrams", d.problem) for d in drawings if d.problem)
@@ -120,10 +120,10 @@ class _Data:
             "lines": [self._total(t, (self._files.get(t.key[0]), t.key[1])) for t in totals.lines],
             "modules": [self._total(total, total.key) for total in totals.modules],
             "layers": [self._total(total, total.key) for total in totals.layers],
-            "handovers": [
+            "unfusedGroups": [
                 {"graph": self._graphs[group.graph.id], "count": group.count, "bytes": group.bytes}
                 | {"pair": group.graph.unfused.index(group.example)}
-                for group in totals.handovers
+                for group in totals.unfused_groups
             ],
             "legend": {kind: style.get("fillcolor") for kind, style in STYLES.items()},
             "drawings": [
@@ -147,7 +147,7 @@ class _Data:
         }
 
     def _files_of(self, compile: Compile) -> list[str]:
-        """Links to these work while the page lies in its folder."""
+        """Links to these work while the page is in its folder."""
         folders = [self._folder / layout.COMPILES / compile.id]
         folders += [self._folder / layout.GRAPHS / name for name in compile.graphs]
         files = (file for folder in folders for file in sorted(folder.rglob("*")))

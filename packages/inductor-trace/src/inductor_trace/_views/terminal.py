@@ -1,4 +1,4 @@
-"""The one-screen summary, and the closer looks at a line or a kernel."""
+"""The one-screen summary, and the details of a line or a kernel."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.text import Text
 
-from .._analysis.findings import findings, missing_part
+from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
 from .._common.text import counted, plain
@@ -29,7 +29,7 @@ class Terminal(Screen):
         """`named` is the folder or archive as the user gave it."""
         super().__init__(stderr)
         self._ranks, self._named = Ranks(trace), named
-        self.trace = self._ranks.once
+        self.trace = self._ranks.deduplicated
         self._totals = Totals(self.trace)
         self._places = Places(trace, folder)
 
@@ -54,7 +54,7 @@ class Terminal(Screen):
                 for source in call.sources[:5]
             )
             if len(call.sources) > 5:
-                self._line((f"  and {counted(len(call.sources) - 5, 'lesser line')}", "dim"))
+                self._line((f"  and {counted(len(call.sources) - 5, 'more line')}", "dim"))
             index = graph.calls.index(call)
             pairs = [pair for pair in graph.unfused if index in (pair.first, pair.second)]
             for pair in sorted(pairs, key=lambda pair: -(pair.bytes or 0))[:4]:
@@ -81,9 +81,9 @@ class Terminal(Screen):
         self._line((", ".join(facts), "bold"), wrap=True)
         if self._ranks.note:
             self._line(self._ranks.note, wrap=True)
-        if ending := words.ending(trace.exit_code):
+        if ending := words.abnormal_exit(trace.exit_code):
             self._line((f"This is what had finished when {ending}.", "red"))
-        if note := missing_part(trace, self._totals):
+        if note := why_no_times(trace, self._totals):
             self._line((note, "yellow"), wrap=True)
 
     def _findings(self) -> None:
@@ -148,8 +148,8 @@ class Terminal(Screen):
             self._table(rows, numbers=2)
 
     def _not_fused(self) -> None:
-        # That a library call does not fuse is seldom news, so other causes come first.
-        groups = [group for group in self._totals.handovers if group.bytes]
+        # Users expect that a library call is not fused, so other causes come first.
+        groups = [group for group in self._totals.unfused_groups if group.bytes]
         groups.sort(key=lambda group: group.example.cause == "library call")
         if groups:
             self._heading("Not fused")
@@ -177,7 +177,7 @@ class Terminal(Screen):
         )
 
     def _amount(self, total: Total[Any]) -> list[str | Text]:
-        return [f"{total.share:.0%}", self._totals.written(total.cost)]
+        return [f"{total.share:.0%}", self._totals.format_cost(total.cost)]
 
     def _place(self, source: Source | None) -> Text:
         place = self._places.place(source.file, source.line) if source else "no source line"

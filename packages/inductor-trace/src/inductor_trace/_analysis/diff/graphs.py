@@ -20,8 +20,8 @@ _MOVERS = 3
 
 
 @dataclass(eq=False)
-class Placed:
-    """A graph with its trace."""
+class GraphSide:
+    """One of the two graphs that are compared, with its trace."""
 
     side: Side
     graph: Graph
@@ -31,8 +31,8 @@ class Placed:
         return {node.name: node for node in self.graph.nodes}
 
     @cached_property
-    def wiring(self) -> dict[str, int]:
-        return signatures.wiring(self.graph)
+    def node_hashes(self) -> dict[str, int]:
+        return signatures.node_hashes(self.graph)
 
     @cached_property
     def _loops(self) -> Counter[int]:
@@ -52,14 +52,14 @@ class Placed:
         return [self.nodes[name] for name in names if name in self.nodes]
 
 
-def changes(before: Placed, after: Placed) -> Iterator[Change]:
+def changes(before: GraphSide, after: GraphSide) -> Iterator[Change]:
     gone, new = _unpaired_operators(before, after)
-    told: tuple[set[str], set[str]] = set(), set()
+    reported: tuple[set[str], set[str]] = set(), set()
     for old_calls, new_calls in _unpaired_calls(before, after):
         old_nodes = [node for node in before.nodes_of(old_calls) if node.name in gone]
         new_nodes = [node for node in after.nodes_of(new_calls) if node.name in new]
-        told[0].update(node.name for node in old_nodes)
-        told[1].update(node.name for node in new_nodes)
+        reported[0].update(node.name for node in old_nodes)
+        reported[1].update(node.name for node in new_nodes)
         is_work = bool(old_nodes or new_nodes)
         how: How = "changed" if is_work else "fused otherwise"
         if not (old_calls and new_calls) and (is_work or gone or new or not before.nodes):
@@ -79,10 +79,10 @@ def changes(before: Placed, after: Placed) -> Iterator[Change]:
             else before.side.lines_of_calls(old_calls),
             lines_after=after.lines(new_nodes) if is_work else after.side.lines_of_calls(new_calls),
         )
-    old_nodes = [node for node in gone.values() if node.name not in told[0]]
-    new_nodes = [node for node in new.values() if node.name not in told[1]]
-    # Views and saved inputs come and go with the work around them, which is told of already.
-    if any(told) and all(is_view(node.op) for node in (*old_nodes, *new_nodes)):
+    old_nodes = [node for node in gone.values() if node.name not in reported[0]]
+    new_nodes = [node for node in new.values() if node.name not in reported[1]]
+    # Views and saved inputs change with the work around them, which is already reported.
+    if any(reported) and all(is_view(node.op) for node in (*old_nodes, *new_nodes)):
         return
     detail = _operators(old_nodes, new_nodes)
     if not (gone or new) and before.nodes and after.nodes:
@@ -108,29 +108,31 @@ def changes(before: Placed, after: Placed) -> Iterator[Change]:
         )
 
 
-def time(before: Placed, after: Placed) -> GraphTime | None:
+def time(before: GraphSide, after: GraphSide) -> GraphTime | None:
     """None unless both were timed."""
-    if not all(placed.graph.runs and placed.graph.total_us for placed in (before, after)):
+    if not all(one.graph.runs and one.graph.total_us for one in (before, after)):
         return None
     lines: dict[Hashable, Line] = {}
     times: list[dict[Hashable, float]] = []
-    for placed in (before, after):
+    for one in (before, after):
         times.append({})
-        for call in placed.graph.calls:
+        for call in one.graph.calls:
             for source in call.sources:
-                (line,) = placed.side.lines(source.file, source.line)
+                (line,) = one.side.lines(source.file, source.line)
                 key = code_of([line])[0] or line.name
                 lines[key] = line
-                part = source.share * call.total_us / placed.graph.runs
+                part = source.share * call.total_us / one.graph.runs
                 times[-1][key] = times[-1].get(key, 0.0) + part
     moved = [LineTime(line, *(t.get(key, 0.0) for t in times)) for key, line in lines.items()]
-    totals = [placed.graph.total_us / placed.graph.runs for placed in (before, after)]
-    # Those that moved the way that the whole did.
+    totals = [one.graph.total_us / one.graph.runs for one in (before, after)]
+    # First the lines that changed in the same direction as the total.
     moved.sort(key=lambda item: item.after_us - item.before_us, reverse=totals[1] > totals[0])
     return GraphTime(after.graph.id, totals[0], totals[1], tuple(moved[:_MOVERS]))
 
 
-def _unpaired_operators(before: Placed, after: Placed) -> tuple[dict[str, Node], dict[str, Node]]:
+def _unpaired_operators(
+    before: GraphSide, after: GraphSide
+) -> tuple[dict[str, Node], dict[str, Node]]:
     if not (before.nodes and after.nodes):
         return {}, {}
     # Of several equal operators, the one to blame is on the line whose text has changed.
@@ -143,48 +145,49 @@ def _unpaired_operators(before: Placed, after: Placed) -> tuple[dict[str, Node],
     return {node.name: node for _, node in gone}, {node.name: node for _, node in new}
 
 
-def _unpaired_calls(before: Placed, after: Placed) -> Iterator[tuple[list[Call], list[Call]]]:
-    """Stretches of calls that only one has, each with what the other has in its place."""
-    # What a log tells of a call's nodes is too rough to compare by.
+def _unpaired_calls(before: GraphSide, after: GraphSide) -> Iterator[tuple[list[Call], list[Call]]]:
+    """Runs of calls that only one has, each with what the other has in its place."""
+    # In an imported trace, a call's nodes are too imprecise to compare.
     by_nodes = not (before.side.trace.imported or after.side.trace.imported)
 
-    def likeness(placed: Placed, call: Call) -> Hashable:
-        nodes = (node for node in placed.nodes_of([call]) if by_nodes and not is_view(node.op))
+    def key_of(one: GraphSide, call: Call) -> Hashable:
+        nodes = (node for node in one.nodes_of([call]) if by_nodes and not is_view(node.op))
         operators = tuple(sorted(map(signatures.operator, nodes)))
-        return signatures.kernel(call.kernel), operators, by_nodes and placed.loops([call])
+        return signatures.kernel(call.kernel), operators, by_nodes and one.loops([call])
 
-    old, new = ([likeness(p, call) for call in p.graph.calls] for p in (before, after))
+    old, new = ([key_of(p, call) for call in p.graph.calls] for p in (before, after))
     if old == new:
         return
     blocks = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     spare = Counter(old) - Counter(new), Counter(new) - Counter(old)
 
-    def unpaired(side: int, placed: Placed, start: int, end: int) -> list[Call]:
-        """Those that have only moved are left out."""
+    def unpaired(index: int, one: GraphSide, start: int, end: int) -> list[Call]:
+        """Calls that have only moved are left out."""
         calls = []
-        for key, call in zip(
-            (old, new)[side][start:end], placed.graph.calls[start:end], strict=True
-        ):
-            if spare[side][key] > 0:
-                spare[side][key] -= 1
+        for key, call in zip((old, new)[index][start:end], one.graph.calls[start:end], strict=True):
+            if spare[index][key] > 0:
+                spare[index][key] -= 1
                 calls.append(call)
         return calls
 
     for tag, old_start, old_end, new_start, new_end in blocks:
         if tag == "equal":
             continue
-        gone, come = unpaired(0, before, old_start, old_end), unpaired(1, after, new_start, new_end)
-        if [unnumbered(c.kernel) for c in gone] == [unnumbered(c.kernel) for c in come]:
-            yield from (([one], [other]) for one, other in zip(gone, come, strict=True))
+        gone, added = (
+            unpaired(0, before, old_start, old_end),
+            unpaired(1, after, new_start, new_end),
+        )
+        if [unnumbered(c.kernel) for c in gone] == [unnumbered(c.kernel) for c in added]:
+            yield from (([one], [other]) for one, other in zip(gone, added, strict=True))
         else:
-            yield gone, come
+            yield gone, added
 
 
-def _rewired(placed: Placed, other: Placed) -> list[Node]:
-    """The first nodes that are computed from something else than in `other`."""
-    known = set(other.wiring.values())
-    unknown = {name for name, number in placed.wiring.items() if number not in known}
-    return [n for n in placed.graph.nodes if n.name in unknown and unknown.isdisjoint(n.inputs)]
+def _rewired(one: GraphSide, other: GraphSide) -> list[Node]:
+    """The first nodes that are computed from other values than in `other`."""
+    known = set(other.node_hashes.values())
+    unknown = {name for name, number in one.node_hashes.items() if number not in known}
+    return [n for n in one.graph.nodes if n.name in unknown and unknown.isdisjoint(n.inputs)]
 
 
 def _reordered(old: Sequence[Call], new: Sequence[Call]) -> tuple[Call, Call] | None:

@@ -10,6 +10,8 @@ Subject = Literal[
     "graph", "kernel", "operators", "graph break", "recompile", "failure", "setting", "time"
 ]
 How = Literal["added", "removed", "changed", "fused otherwise", "reordered", "slower", "faster"]
+# Where the wording for people differs from the value in JSON.
+_WORDING: dict[How, str] = {"fused otherwise": "fused differently"}
 
 
 class Line(Struct, frozen=True):
@@ -34,10 +36,14 @@ class Change(Struct, frozen=True, kw_only=True):
     """How many places have this same change, as the layers of a model do."""
 
     @property
+    def kind(self) -> str:
+        return f"{self.subject} {_WORDING.get(self.how, self.how)}"
+
+    @property
     def title(self) -> str:
         times = f" in {self.count} places" if self.count > 1 else ""
         where = f" ({self.graph})" if self.graph else ""
-        return f"{self.subject.capitalize()} {self.how}{times}{where}"
+        return f"{self.kind.capitalize()}{times}{where}"
 
 
 class LineTime(Struct, frozen=True):
@@ -53,7 +59,7 @@ class GraphTime(Struct, frozen=True):
     before_us: float
     after_us: float
     lines: tuple[LineTime, ...]
-    """Those whose time has moved most."""
+    """The lines whose time has changed most."""
 
     @property
     def percent(self) -> float:

@@ -1,4 +1,4 @@
-"""Pair the items of two lists, by ever looser likenesses."""
+"""Pair the items of two lists, by keys that go from strict to loose."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Pairing(NamedTuple, Generic[T]):
 
 
 def pair(before: Sequence[T], after: Sequence[T], *keys: Callable[[T], Hashable]) -> Pairing[T]:
-    """What one key leaves unpaired goes on to the next."""
+    """What one key leaves unpaired is tried with the next."""
     pairs, removed, added = [], list(before), list(after)
     for key in keys:
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)

@@ -18,7 +18,7 @@ from .model import Line
 class Side:
     def __init__(self, trace: Trace, folder: Path) -> None:
         self.ranks = len({compile.rank for compile in trace.compiles})
-        self.trace = Ranks(trace).once
+        self.trace = Ranks(trace).deduplicated
         self._folder, self._places = folder, Places(trace, folder)
         self._compiles = {compile.id: compile for compile in trace.compiles}
         self.settings = cache(self._settings)

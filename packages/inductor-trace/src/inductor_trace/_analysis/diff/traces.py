@@ -13,13 +13,13 @@ from ..._format.storage import TraceError
 from ..._format.words import duration
 from .. import signatures
 from . import graphs
-from .graphs import Placed
+from .graphs import GraphSide
 from .model import Change, Diff, GraphTime, How, Subject
 from .pairing import Pairing, pair
 from .side import Side, code_of
 
-# Two graphs of different functions are taken for one if they share this much of their operators.
-_ALIKE = 0.5
+# Graphs of different functions are paired if they share this much of their operators.
+_MIN_SIMILARITY = 0.5
 
 Event = GraphBreak | Recompile | Failure
 
@@ -32,8 +32,8 @@ def compare(before: Side, after: Side, time_threshold: float | None = None) -> D
         *_events("graph break", before, after, before.trace.graph_breaks, after.trace.graph_breaks),
         *_events("recompile", before, after, before.trace.recompiles, after.trace.recompiles),
         *dict.fromkeys(_settings(before, after, pairs)),
-        *(_whole_graph(placed, "removed") for placed in gone),
-        *(_whole_graph(placed, "added") for placed in new),
+        *(_whole_graph(item, "removed") for item in gone),
+        *(_whole_graph(item, "added") for item in new),
         *(change for both in pairs for change in graphs.changes(*both)),
     ]
     times = [time for both in pairs if (time := graphs.time(*both))]
@@ -50,30 +50,30 @@ def compare(before: Side, after: Side, time_threshold: float | None = None) -> D
 
 
 def compare_graphs(before: Side, one: Graph, after: Side, other: Graph) -> Diff:
-    both = Placed(before, one), Placed(after, other)
+    both = GraphSide(before, one), GraphSide(after, other)
     return Diff(_grouped(graphs.changes(*both)), tuple(filter(None, [graphs.time(*both)])), ())
 
 
-def _pair_graphs(before: Side, after: Side) -> Pairing[Placed]:
-    def function(placed: Placed) -> Hashable:
-        compile = placed.side.compile_of(placed.graph)
-        return placed.graph.kind, compile.function
+def _pair_graphs(before: Side, after: Side) -> Pairing[GraphSide]:
+    def function(item: GraphSide) -> Hashable:
+        compile = item.side.compile_of(item.graph)
+        return item.graph.kind, compile.function
 
-    def kernels(placed: Placed) -> Hashable:
-        return function(placed), tuple(signatures.kernel(c.kernel) for c in placed.graph.calls)
+    def kernels(item: GraphSide) -> Hashable:
+        return function(item), tuple(signatures.kernel(c.kernel) for c in item.graph.calls)
 
-    old, new = ([Placed(side, graph) for graph in side.trace.graphs] for side in (before, after))
-    pairs, old, new = pair(old, new, lambda placed: signatures.signature(placed.graph), kernels)
-    counts = {placed: Counter(node.op for node in placed.graph.nodes) for placed in (*old, *new)}
+    old, new = ([GraphSide(side, graph) for graph in side.trace.graphs] for side in (before, after))
+    pairs, old, new = pair(old, new, lambda item: signatures.signature(item.graph), kernels)
+    counts = {item: Counter(node.op for node in item.graph.nodes) for item in (*old, *new)}
 
-    def likeness(one: Placed, other: Placed) -> float:
+    def similarity(one: GraphSide, other: GraphSide) -> float:
         shared = (counts[one] & counts[other]).total()
         whole = max(counts[one].total(), counts[other].total(), 1)
-        return shared / whole + _ALIKE * (function(one) == function(other))
+        return shared / whole + _MIN_SIMILARITY * (function(one) == function(other))
 
-    scored = [(likeness(a, b), a, b) for a in old for b in new if a.graph.kind == b.graph.kind]
+    scored = [(similarity(a, b), a, b) for a in old for b in new if a.graph.kind == b.graph.kind]
     for score, one, other in sorted(scored, key=lambda item: -item[0]):
-        if score >= _ALIKE and one in old and other in new:
+        if score >= _MIN_SIMILARITY and one in old and other in new:
             pairs.append((one, other))
             old.remove(one)
             new.remove(other)
@@ -88,13 +88,13 @@ def _events(
     # Without a line's text, an event that has moved cannot be told from another of its kind.
     has_code = all(any(code_of(s.lines(e.file, e.line))) for found in sides for s, e in found)
 
-    def likeness(item: tuple[Side, Event]) -> Hashable:
+    def key_of(item: tuple[Side, Event]) -> Hashable:
         side, event = item
         code = code_of(side.lines(event.file, event.line)) if has_code else None
         return signatures.message(event.reason), code
 
-    _, gone, come = pair(sides[0], sides[1], likeness)
-    for _, event in come:
+    _, gone, added = pair(sides[0], sides[1], key_of)
+    for _, event in added:
         lines = after.lines(event.file, event.line)
         yield Change(subject=subject, how="added", detail=event.reason, lines_after=lines)
     for _, event in gone:
@@ -103,7 +103,7 @@ def _events(
 
 
 def _settings(
-    before: Side, after: Side, pairs: Iterable[tuple[Placed, Placed]]
+    before: Side, after: Side, pairs: Iterable[tuple[GraphSide, GraphSide]]
 ) -> Iterator[Change]:
     def about(side: Side) -> dict[str, str]:
         versions = sorted({process.torch for process in side.trace.processes if process.torch})
@@ -111,8 +111,8 @@ def _settings(
             {"torch": ", ".join(versions)} if versions else {}
         )
 
-    def in_force(placed: Placed) -> dict[str, str]:
-        return placed.side.settings(placed.graph.compile_id) | placed.graph.settings
+    def in_force(item: GraphSide) -> dict[str, str]:
+        return item.side.settings(item.graph.compile_id) | item.graph.settings
 
     yield from setting_changes(about(before), about(after))
     for one, other in pairs:
@@ -127,8 +127,8 @@ def setting_changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[
             )
 
 
-def _whole_graph(placed: Placed, how: How) -> Change:
-    side, graph = placed.side, placed.graph
+def _whole_graph(item: GraphSide, how: How) -> Change:
+    side, graph = item.side, item.graph
     compile = side.compile_of(graph)
     lines = side.lines_of_calls(graph.calls)[:3] or side.lines(compile.file, compile.line)
     kernels = tuple(call.kernel for call in graph.calls)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._format import layout
 from ..._format.gaps import Missing
-from ..._format.graph_files import Facts
+from ..._format.graph_files import GraphData
 from ..._format.model import Gap, Graph
 from .collector import graph_kind
 
@@ -19,14 +19,14 @@ _PACKAGE = Path(__file__).parents[2]
 _ATTRIBUTE = "_inductor_trace_facts"
 
 
-def attach(compiled: Any, facts: Facts) -> None:
-    setattr(compiled, _ATTRIBUTE, facts.pack())
+def attach(compiled: Any, data: GraphData) -> None:
+    setattr(compiled, _ATTRIBUTE, data.pack())
 
 
-def restore(compiled: Any) -> Facts:
+def restore(compiled: Any) -> GraphData:
     """What `attach` has kept, or else the texts that Inductor keeps itself."""
     if packed := getattr(compiled, _ATTRIBUTE, None):
-        return Facts.unpack(packed)
+        return GraphData.unpack(packed)
     texts = {
         layout.PYTHON_CODE: compiled.source_code,
         layout.RUNNABLE: compiled.runnable_graph_str,
@@ -34,7 +34,7 @@ def restore(compiled: Any) -> Facts:
     }
     reason = "it was loaded ready-made, and had been compiled without tracing"
     gap = Gap(Missing.CALLS.part(), reason)
-    return Facts(Graph(kind=graph_kind(compiled.fx_kwargs)), texts, [gap])
+    return GraphData(Graph(kind=graph_kind(compiled.fx_kwargs)), texts, [gap])
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Collect the facts of one graph while Inductor compiles it."""
+"""Collect the data of one graph while Inductor compiles it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import fx
 from ..._common.text import error_line
 from ..._format.folder import Options
 from ..._format.gaps import Missing
-from ..._format.graph_files import Cost, Facts
+from ..._format.graph_files import Cost, GraphData
 from ..._format.layout import CPP_CODE, PYTHON_CODE
 from ..._format.model import (
     Autotuning,
@@ -37,10 +37,10 @@ from ..timing.cpp_ranges import RANGE_PREFIX, add_cpp_ranges
 from . import markers
 from .costs import Sizes
 from .origins import NodeTable
-from .schedule import Boundary, Schedule, Stage, Weights, Work, operators
+from .schedule import Schedule, Stage, UnfusedPair, Weights, Work, operators
 
 
-class Build:
+class Collector:
     def __init__(self, gm: fx.GraphModule, kind: GraphKind, aot: bool, options: Options) -> None:
         self.gm = gm
         self.texts: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Build:
         self._sizes = Sizes(gm, tensors_only=aot)
         self._works: list[Work] = []
         self._stages: list[Stage] = []
-        self._boundaries: list[Boundary] = []
+        self._unfused: list[UnfusedPair] = []
         self._sites: dict[int, markers.Site] = {}
         self._code: tuple[Any, Any] | None = None
         self._code_lines = 0
@@ -73,7 +73,7 @@ class Build:
 
     def begin_code(self) -> None:
         """On a GPU, AOTInductor can generate a graph's code twice. The last time counts."""
-        self._works, self._stages, self._boundaries = [], [], []
+        self._works, self._stages, self._unfused = [], [], []
         for name in ("ir_pre_fusion.txt", "ir_post_fusion.txt"):
             self.texts.pop(name, None)
 
@@ -85,7 +85,7 @@ class Build:
         works = [w for w in self._works if w.leaves and w.leaves[0].scheduler is scheduler]
         schedule = Schedule(scheduler, graph, works, self.lowered, self._sizes)
         self._stages += schedule.stages
-        self._boundaries += schedule.boundaries(self.refusals)
+        self._unfused += schedule.unfused_pairs(self.refusals)
 
     def end_code(self, wrapper: Any, kernels: Any, cpp: bool) -> None:
         """Take the markers out of the generated code, in place."""
@@ -102,7 +102,7 @@ class Build:
             add_cpp_ranges(lines, ranges)
             wrapper.value, self._range_prefix = "\n".join(lines), prefix
 
-    def facts(self, failed: bool) -> Facts:
+    def data(self, failed: bool) -> GraphData:
         table = NodeTable(self.gm)
         code_file, offset = self._keep_code()
         sites = {self._works[number]: site for number, site in self._sites.items()}
@@ -123,17 +123,17 @@ class Build:
             calls=tuple(self._call(work, site, offset, table) for work, site in sites.items()),
             unfused=tuple(
                 Unfused(
-                    first=index[boundary.first],
-                    second=index[boundary.second],
-                    first_source=top(boundary.first_weights),
-                    second_source=top(boundary.second_weights),
-                    cause=boundary.cause,
-                    reason=boundary.reason,
-                    logged=boundary.logged,
-                    bytes=boundary.bytes,
+                    first=index[pair.first],
+                    second=index[pair.second],
+                    first_source=top(pair.first_weights),
+                    second_source=top(pair.second_weights),
+                    cause=pair.cause,
+                    reason=pair.reason,
+                    logged=pair.logged,
+                    bytes=pair.bytes,
                 )
-                for boundary in self._boundaries
-                if boundary.first in index and boundary.second in index
+                for pair in self._unfused
+                if pair.first in index and pair.second in index
             ),
             autotuning=tuple(
                 replace(item, source=top({node: 1.0}) if node else None)
@@ -156,9 +156,11 @@ class Build:
         )
         python = self._sizes.python
         costs = [Cost(python(work.bytes), python(work.flops)) for work in sites]
-        return Facts(graph, self.texts, self.gaps, costs, self._sizes.symbols, self._range_prefix)
+        return GraphData(
+            graph, self.texts, self.gaps, costs, self._sizes.symbols, self._range_prefix
+        )
 
-    def blame(self, error: BaseException, facts: Facts) -> Frame | None:
+    def blame(self, error: BaseException, data: GraphData) -> Frame | None:
         """The user's line of the node that could not be lowered, or of the kernel g++ refused."""
         if self.failed_node and (origin := NodeTable(self.gm).origin(self.failed_node)):
             return origin.stack[-1]
@@ -166,9 +168,9 @@ class Build:
         if refused is None or not Path(refused[1]).is_file():
             return None
         source = Path(refused[1]).read_text(errors="replace").split("\n")
-        code = facts.texts.get(facts.graph.code_file, "")
+        code = data.texts.get(data.graph.code_file, "")
         kernel = kernel_at(source, int(refused[2]), code)
-        calls = (call for call in facts.graph.calls if call.kernel == kernel and call.sources)
+        calls = (call for call in data.graph.calls if call.kernel == kernel and call.sources)
         return next((Frame(c.sources[0].file, c.sources[0].line, "") for c in calls), None)
 
     def _keep_code(self) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Pass on those of torch's structured records that the trace needs.
+"""Handle the structured records from torch that the trace needs.
 
 They are the records of a `TORCH_TRACE` log. A handler on torch's trace logger would make torch
 render all of them, a dozen printouts of each graph among them, and an error in one would fail the
@@ -21,12 +21,12 @@ from ..._format.model import Frame
 from ..._parsing import records
 from ..._parsing.compiles import Context
 from ..session import Session
-from .collector import Build
+from .collector import Collector
 
 
-def pass_on(
+def handle(
     session: Session,
-    build: Build | None,
+    collector: Collector | None,
     name: str,
     metadata: Callable[[], Any],
     payload: Callable[[], Any],
@@ -34,10 +34,10 @@ def pass_on(
     name = records.name_of(name, metadata)
     if name == records.SPAN:
         _span(session, payload())
-    elif build and (file := records.FX_GRAPH_FILES.get(name)):
-        if file not in build.texts and PurePath(file).stem not in session.options.skip:
+    elif collector and (file := records.FX_GRAPH_FILES.get(name)):
+        if file not in collector.texts and PurePath(file).stem not in session.options.skip:
             with session.work(file):
-                build.texts[file] = payload()
+                collector.texts[file] = payload()
     elif context := session.context:
         _compile_record(session, context, name, metadata, payload)
 

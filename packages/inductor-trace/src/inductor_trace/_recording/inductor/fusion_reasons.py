@@ -16,7 +16,7 @@ Access = Literal["none", "plain", "indirect", "part", "repeated", "joined", "ove
 
 
 @dataclass(frozen=True)
-class Side:
+class Candidate:
     kind: StepKind
     op: str
     device: str | None
@@ -53,7 +53,9 @@ _LOGGED = {
 }
 
 
-def explain(first: Side, second: Side, access: Access, logged: str | None) -> tuple[str, str]:
+def explain(
+    first: Candidate, second: Candidate, access: Access, logged: str | None
+) -> tuple[str, str]:
     """A short cause to group by, and a sentence. `access` is how the second reads the first."""
     if first.kind == second.kind == "extern":
         return "library call", f"{first.op} and {second.op} are both calls into a library."
@@ -64,17 +66,17 @@ def explain(first: Side, second: Side, access: Access, logged: str | None) -> tu
         )
     if second.kind == "extern":
         return "library call", (
-            f"{second.op} is a call into a library, which needs its inputs whole in memory."
+            f"{second.op} is a call into a library, which needs its complete inputs in memory."
         )
     if first.device != second.device:
         return "devices", f"One runs on {first.device} and the other on {second.device}."
     if "template" in (first.kind, second.kind):
         op = first.op if first.kind == "template" else second.op
         return "template", (
-            f"{op} comes from a template, which takes in only elementwise work on its result."
+            f"{op} comes from a template, which can only fuse elementwise work on its result."
         )
-    for words, answer in _LOGGED.items():
-        if logged and words in logged:
+    for text, answer in _LOGGED.items():
+        if logged and text in logged:
             return answer
     if access == "none":
         return "no shared data", "Neither needs the other's result, so fusing would save little."
@@ -85,7 +87,7 @@ def explain(first: Side, second: Side, access: Access, logged: str | None) -> tu
     if access == "overwrites":
         return (
             "in place",
-            f"{second.op} writes into the result in place, so that must be whole first.",
+            f"{second.op} writes into the result in place, so that must be complete first.",
         )
     if access == "indirect":
         return "indexing", (
@@ -122,7 +124,7 @@ def explain(first: Side, second: Side, access: Access, logged: str | None) -> tu
         )
     if first.nest != second.nest:
         return "shapes", (
-            f"Their sizes agree, but their inputs split the loops otherwise: {first.nest} "
+            f"Their sizes agree, but their inputs split the loops differently: {first.nest} "
             f"and {second.nest}."
         )
     return "unknown", "Inductor gave no reason, and their shapes and order show none."

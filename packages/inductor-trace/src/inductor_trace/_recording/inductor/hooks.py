@@ -16,16 +16,16 @@ import torch
 from ..._common.torch_version import check_torch
 from ..._format.folder import Options
 from ..._format.gaps import Missing
-from ..._format.graph_files import Facts
+from ..._format.graph_files import GraphData
 from ..._format.layout import REPLAY_FILE
 from ..._format.model import CallKind
 from ..launch import number_in_environment
 from ..patches import WRAPPER_CODE, Patches
 from ..session import Session
-from ..timing.timer import Timing
+from ..timing.timer import Timer
 from . import cache, events, origins, replay_data
 from .autotuning import describe_round
-from .collector import Build, graph_kind
+from .collector import Collector, graph_kind
 from .logs import LogTap
 from .schedule import extern_work, generated_work
 
@@ -39,7 +39,7 @@ _LINES, _CACHE, _INPUTS = "source lines", "graphs from the cache", "input tensor
 
 
 class _Thread(threading.local):
-    build: Build | None = None
+    collector: Collector | None = None
     printing_ir = False
 
 
@@ -57,14 +57,16 @@ class Recorder:
         # A forked child inherits the hooks, but is a process of its own in the trace.
         if self._pid != os.getpid():
             self._pid = os.getpid()
-            self._session = Session(self.folder, self._options, str(torch.__version__), _place)
-            self._timing = Timing(self._session)
+            self._session = Session(
+                self.folder, self._options, str(torch.__version__), _rank_and_size
+            )
+            self._timer = Timer(self._session)
         return self._session
 
     @property
-    def timing(self) -> Timing:
+    def timer(self) -> Timer:
         _ = self.session
-        return self._timing
+        return self._timer
 
     def start(self) -> None:
         _hide_from_dynamo()
@@ -83,7 +85,7 @@ class Recorder:
         self._gap(Missing.PART_OF_PROGRAM.part(), f"it was recorded into {other} instead")
 
     def flush(self) -> None:
-        self.timing.flush()
+        self.timer.flush()
 
     def _hooks(self) -> list[tuple[str, Callable[..., Any], str]]:
         def kernel(language: CallKind) -> Callable[..., Any]:
@@ -118,7 +120,9 @@ class Recorder:
         ]
         # Without these options, nothing is wrapped that runs when a compiled graph is called.
         if self._options.save_inputs:
-            hooks.append(("_inductor.output_code:CompiledFxGraph.__call__", self._keep, _INPUTS))
+            hooks.append(
+                ("_inductor.output_code:CompiledFxGraph.__call__", self._save_inputs, _INPUTS)
+            )
         if self._options.profile:
             hooks += [
                 ("_inductor.output_code:CompiledFxGraph.__call__", self._run_graph, "kernel times"),
@@ -140,9 +144,9 @@ class Recorder:
         self.session.log(file, line)
 
     @property
-    def _generating(self) -> Build | None:
-        build = self._thread.build
-        return build if build and build.generating else None
+    def _generating(self) -> Collector | None:
+        collector = self._thread.collector
+        return collector if collector and collector.generating else None
 
     def _record(
         self, emit: Original, name: str, metadata_fn: Callable[[], Any] = dict, **kwargs: Any
@@ -152,7 +156,7 @@ class Recorder:
             if self._logs:
                 self._logs.refresh()
             payload = kwargs.get("payload_fn", lambda: None)
-            events.pass_on(self.session, self._thread.build, name, metadata_fn, payload)
+            events.handle(self.session, self._thread.collector, name, metadata_fn, payload)
 
     def _replace_node(
         self, replace_uses: Original, old: Any, replace_with: Any, *args: Any, **kwargs: Any
@@ -170,7 +174,7 @@ class Recorder:
         return passes(gm, *args, **kwargs)
 
     def _cache_key(self, init: Original, details: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
-        """Make a hit mean that the stored facts are true of this program, line numbers included."""
+        """Make a hit mean that the stored data is true of this program, line numbers included."""
         init(details, gm, *args, **kwargs)
         places = os.urandom(16).hex()
         with self.session.work(_CACHE):
@@ -184,93 +188,95 @@ class Recorder:
         result = load(*args, **kwargs)
         if (compiled := result[0]) is not None:
             with self.session.work(_CACHE):
-                facts = cache.restore(compiled)
-                self._add_graph(compiled, facts, compiled._fx_graph_cache_key or compiled.cache_key)
+                data = cache.restore(compiled)
+                self._add_graph(compiled, data, compiled._fx_graph_cache_key or compiled.cache_key)
         return result
 
     def _compile_graph(self, compile_graph: Original, gm: Any, *args: Any, **kwargs: Any) -> Any:
-        outer, build = self._thread.build, None
+        outer, collector = self._thread.collector, None
         with self.session.work(_GRAPH):
             origins.stamp(gm)
-            build = Build(gm, graph_kind(kwargs), bool(_virtual().aot_compilation), self._options)
+            collector = Collector(
+                gm, graph_kind(kwargs), bool(_virtual().aot_compilation), self._options
+            )
             if "replay" not in self._options.skip:
-                with build.guard("what replay needs"):
-                    build.texts[REPLAY_FILE] = replay_data.describe(gm, kwargs)
-        self._thread.build = build
+                with collector.guard("what replay needs"):
+                    collector.texts[REPLAY_FILE] = replay_data.describe(gm, kwargs)
+        self._thread.collector = collector
         try:
             compiled = compile_graph(gm, *args, **kwargs)
         except Exception as error:
-            if build:
-                self._add_failed_graph(build, error)
+            if collector:
+                self._add_failed_graph(collector, error)
             raise
         finally:
-            self._thread.build = outer
-        if build:
+            self._thread.collector = outer
+        if collector:
             with self.session.work(_GRAPH):
-                facts = build.facts(failed=False)
-                if not facts.graph.aot:
-                    cache.attach(compiled, facts)
-                self._add_graph(compiled, facts, None)
+                data = collector.data(failed=False)
+                if not data.graph.aot:
+                    cache.attach(compiled, data)
+                self._add_graph(compiled, data, None)
         return compiled
 
-    def _add_graph(self, compiled: Any, facts: Facts, cache_key: str | None) -> None:
-        graph = self.session.add_graph(facts, cache_key)
+    def _add_graph(self, compiled: Any, data: GraphData, cache_key: str | None) -> None:
+        graph = self.session.add_graph(data, cache_key)
         if self._options.save_inputs and graph.aot:
             self._gap(f"{_INPUTS} of {graph.id}", "those of an AOTInductor package are not saved")
         elif self._options.save_inputs:
             self._unsaved[id(compiled)] = weakref.ref(compiled), graph.id
         if self._options.profile:
             with self.session.guard(f"kernel times of {graph.id}"):
-                self.timing.watch(compiled, graph, facts, self._patches)
+                self.timer.watch(compiled, graph, data, self._patches)
 
-    def _add_failed_graph(self, build: Build, error: Exception) -> None:
+    def _add_failed_graph(self, collector: Collector, error: Exception) -> None:
         with self.session.work("a failed graph"):
-            facts = build.facts(failed=True)
-            self.session.add_graph(facts)
+            data = collector.data(failed=True)
+            self.session.add_graph(data)
             if context := self.session.context:
-                context.inductor_failed(error, build.blame(error, facts))
+                context.inductor_failed(error, collector.blame(error, data))
 
     def _lower_node(self, run_node: Original, graph: Any, node: Any) -> Any:
-        if (build := self._thread.build) is None:
+        if (collector := self._thread.collector) is None:
             return run_node(graph, node)
         try:
-            build.lowered[node] = value = run_node(graph, node)
+            collector.lowered[node] = value = run_node(graph, node)
         except Exception:
-            if graph.module is build.gm:
-                build.failed_node = node
+            if graph.module is collector.gm:
+                collector.failed_node = node
             raise
         return value
 
     def _generate_code(self, generate: Original, graph: Any) -> Any:
-        if (build := self._thread.build) is None:
+        if (collector := self._thread.collector) is None:
             return generate(graph)
         if hasattr(graph, "parent"):  # A branch or loop body: its code goes into its parent's.
             return generate(graph)
-        outer = build.generating
-        own = build.generating = graph.module is build.gm and not graph.fx_wrapper
+        outer = collector.generating
+        own = collector.generating = graph.module is collector.gm and not graph.fx_wrapper
         if own:
-            build.begin_code()
+            collector.begin_code()
         try:
             result = generate(graph)
         finally:
-            build.generating = outer
+            collector.generating = outer
         if own:
             with self.session.work(_CALLS):
-                build.end_code(result[0], result[1], cpp=graph.cpp_wrapper)
+                collector.end_code(result[0], result[1], cpp=graph.cpp_wrapper)
         return result
 
     def _run_scheduler(self, generate: Original, scheduler: Any) -> Any:
         result = generate(scheduler)
-        if build := self._generating:
-            with self.session.work(_LINES), build.guard("source lines and costs"):
-                build.read_scheduler(scheduler, _virtual().graph)
+        if collector := self._generating:
+            with self.session.work(_LINES), collector.guard("source lines and costs"):
+                collector.read_scheduler(scheduler, _virtual().graph)
         return result
 
     def _extern_call(self, generate: Original, scheduler: Any, node: Any) -> Any:
-        if build := self._generating:
-            with build.guard(_CALLS):
+        if collector := self._generating:
+            with collector.guard(_CALLS):
                 if work := extern_work(node):
-                    build.mark(work, _virtual().graph.wrapper_code)
+                    collector.mark(work, _virtual().graph.wrapper_code)
         return generate(scheduler, node)
 
     def _generated_call(
@@ -281,29 +287,29 @@ class Recorder:
         node_schedule: Any,
         kernel_name: str | None = None,
     ) -> Any:
-        if build := self._generating:
-            with build.guard(_CALLS):
+        if collector := self._generating:
+            with collector.guard(_CALLS):
                 work = generated_work(node_schedule, kernel_name, language)
-                build.mark(work, _virtual().graph.wrapper_code)
+                collector.mark(work, _virtual().graph.wrapper_code)
         return comment(backend, node_schedule, kernel_name)
 
     def _refuse_fusion(self, log: Original, why: Any, reason: str, *args: Any) -> None:
         log(why, reason, *args)
-        if build := self._generating:
-            with build.guard("fusion reasons"):
+        if collector := self._generating:
+            with collector.guard("fusion reasons"):
                 if hasattr(why, "name1"):
                     pair = why.name1, why.name2
                 else:  # From torch 2.16.
                     pair = why.node1.get_name(), why.node2.get_name()
-                build.refusals[pair] = reason % args if args else reason
+                collector.refusals[pair] = reason % args if args else reason
 
     def _print_ir(self, name: str, log: Original, nodes: Any) -> None:
         log(nodes)
-        if build := self._generating:
+        if collector := self._generating:
             self._thread.printing_ir = True
-            with self.session.work(name), build.guard(name):
+            with self.session.work(name), collector.guard(name):
                 text = "".join(f"{node.debug_str()}\n\n\n" for node in nodes)
-                build.texts[f"{name}.txt"] = build.texts.get(f"{name}.txt", "") + text
+                collector.texts[f"{name}.txt"] = collector.texts.get(f"{name}.txt", "") + text
             self._thread.printing_ir = False
 
     def _device_ir(self, generate: Original, node: Any) -> Any:
@@ -314,14 +320,14 @@ class Recorder:
         self, tune: Original, selector: Any, name: str, input_nodes: Any, *args: Any, **kwargs: Any
     ) -> Any:
         timings = tune(selector, name, input_nodes, *args, **kwargs)
-        if (build := self._thread.build) and timings:
-            with build.guard("autotuning"):
+        if (collector := self._thread.collector) and timings:
+            with collector.guard("autotuning"):
                 # Asked while lowering, so the node being lowered is the one that is tuned.
-                node = _virtual().graph.current_node if not build.generating else None
-                build.autotuning.append((describe_round(name, input_nodes, timings), node))
+                node = _virtual().graph.current_node if not collector.generating else None
+                collector.autotuning.append((describe_round(name, input_nodes, timings), node))
         return timings
 
-    def _keep(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
+    def _save_inputs(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
         """Save the inputs of a graph's first run."""
         if (found := self._unsaved.pop(id(compiled), None)) and found[0]() is compiled:
             with self.session.guard(f"{_INPUTS} of {found[1]}"):
@@ -329,17 +335,17 @@ class Recorder:
         return call(compiled, inputs)
 
     def _run_graph(self, call: Original, compiled: Any, inputs: list[Any]) -> Any:
-        return self.timing.run_graph(call, compiled, inputs)
+        return self.timer.run_graph(call, compiled, inputs)
 
     def _run_package(self, call: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.timing.run_package(call, model, *args, **kwargs)
+        return self.timer.run_package(call, model, *args, **kwargs)
 
 
 def _virtual() -> Any:
     return sys.modules["torch._inductor.virtualized"].V
 
 
-def _place() -> tuple[int | None, int | None]:
+def _rank_and_size() -> tuple[int | None, int | None]:
     """This process's rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()

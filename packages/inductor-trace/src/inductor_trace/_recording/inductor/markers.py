@@ -1,7 +1,7 @@
 """Find kernel calls in Inductor's wrapper code.
 
 While the wrapper is generated, a marker comment goes before each call. The markers are taken out
-again before the code is built, so it is the same to the byte as without tracing.
+again before the code is built, so it is byte for byte the same as without tracing.
 """
 
 from __future__ import annotations

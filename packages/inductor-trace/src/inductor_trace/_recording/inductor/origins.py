@@ -1,7 +1,7 @@
 """Keep each FX node's source line, module and pre-grad node through the compiler's passes.
 
-Torch's own metadata is thin on backward nodes and on those that a pass creates. So each node of
-the joint graph gets a stamp, and a node that replaces another inherits its stamp.
+Torch's own metadata is incomplete on backward nodes and on those that a pass creates. So each node
+of the joint graph gets a stamp, and a node that replaces another inherits its stamp.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ _KEY = "inductor_trace_origin"
 _ABSORBED = "inductor_trace_absorbed"
 _PRODUCT = re.compile(r"mm$|linear|conv[^e]|attention")
 _LARGEST_PATTERN = 64
-# The share of a fused product's cost that goes to the lines it has taken in.
+# The share of a fused product's cost that goes to the other lines fused into it.
 _ABSORBED_SHARE = 0.1
-_GIVEN = ("placeholder", "get_attr")
+_INPUT_OPS = ("placeholder", "get_attr")
 
 # Stack text, module path, pre-grad nodes. A plain tuple, since torch may pickle a node's metadata.
 Stamp = tuple[str, str | None, tuple[str, ...]]
@@ -53,7 +53,7 @@ def stamp(gm: fx.GraphModule) -> None:
             found = _from_metadata(node, pre_grad_id)
             if node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward"):
                 found = _completed_from_forward(node, found, forward)
-            elif found and node.op not in _GIVEN and "seq_nr" in node.meta:
+            elif found and node.op not in _INPUT_OPS and "seq_nr" in node.meta:
                 # Later nodes with the same number have no backward of their own.
                 forward.setdefault(node.meta["seq_nr"], found)
             node.meta[_KEY] = found
@@ -104,10 +104,10 @@ def inherit(old: fx.Node, new: fx.Node, is_new: bool) -> None:
     while pending:
         node = pending.pop()
         copied = node is new and is_new and node.meta.get(_KEY) is old.meta[_KEY]
-        if (copied or _KEY not in node.meta) and node not in made and node.op not in _GIVEN:
+        if (copied or _KEY not in node.meta) and node not in made and node.op not in _INPUT_OPS:
             made[node] = None
             pending += node.all_input_nodes
-    replaced = _dying(old) if made else []
+    replaced = _replaced_nodes(old) if made else []
     for node in made:
         marks = _marks(node, replaced)
         # Torch asserts in places that a new node's metadata is still empty.
@@ -117,15 +117,15 @@ def inherit(old: fx.Node, new: fx.Node, is_new: bool) -> None:
             old.meta.update(marks)  # Some passes copy the old node's metadata afterwards.
 
 
-def _dying(old: fx.Node) -> list[fx.Node]:
+def _replaced_nodes(old: fx.Node) -> list[fx.Node]:
     """`old` and the stamped nodes before it that nothing else uses, the nearest first."""
-    dying = [old]
-    for node in dying:
+    replaced = [old]
+    for node in replaced:
         for source in node.all_input_nodes:
-            is_free = source.op not in _GIVEN and all(user in dying for user in source.users)
-            if is_free and source not in dying and len(dying) < _LARGEST_PATTERN:
-                dying.append(source)
-    return [node for node in dying if node.meta.get(_KEY)]
+            is_free = source.op not in _INPUT_OPS and all(user in replaced for user in source.users)
+            if is_free and source not in replaced and len(replaced) < _LARGEST_PATTERN:
+                replaced.append(source)
+    return [node for node in replaced if node.meta.get(_KEY)]
 
 
 def _marks(node: fx.Node, replaced: list[fx.Node]) -> dict[str, Any]:
@@ -188,11 +188,11 @@ class NodeTable:
             for node in graph.nodes:
                 if node.op == "output":
                     continue
-                shares = [] if node.op in _GIVEN else self.shares(node)
+                shares = [] if node.op in _INPUT_OPS else self.shares(node)
                 nodes.append(
                     Node(
                         name=self.name(node),
-                        op="input" if node.op in _GIVEN else target_name(node.target),
+                        op="input" if node.op in _INPUT_OPS else target_name(node.target),
                         value=describe(node.meta.get("val")),
                         inputs=tuple(map(self.name, node.all_input_nodes)),
                         origins=tuple(indices.setdefault(o, len(indices)) for o, _ in shares),
@@ -209,21 +209,21 @@ class NodeTable:
         origins.update(
             (node, self._parse(node.meta.get(_KEY) or _from_metadata(node, None))) for node in nodes
         )
-        self._borrow(nodes)
+        self._infer_missing(nodes)
         # Dynamo keeps no stack inside torch's own modules, as in a bare `nn.Sequential`.
         bare = {node: path for node in nodes if origins[node] is None and (path := _module(node))}
         if bare:
             for node, path in bare.items():
                 origins[node] = Origin((CALLER,), module_path(path), inferred=True)
-            self._borrow(nodes)
+            self._infer_missing(nodes)
 
-    def _borrow(self, nodes: list[fx.Node]) -> None:
-        source_lines.borrow(
+    def _infer_missing(self, nodes: list[fx.Node]) -> None:
+        source_lines.infer_missing(
             self._origins,
             nodes,
             lambda node: node.all_input_nodes,
             lambda node: (user for user in node.users if user.op != "output"),
-            lambda node: node.op in _GIVEN,
+            lambda node: node.op in _INPUT_OPS,
         )
 
     def _parse(self, found: Stamp | None) -> Origin | None:

@@ -1,4 +1,4 @@
-"""Read a scheduler once it has generated its code: the work of each call, and what stayed apart."""
+"""Read a scheduler after code generation: the work of each call, and what was not fused."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..._format.model import CallKind, StepKind
 from ..._parsing.kernel_calls import library_kind
 from . import costs
 from .attribution import Attribution, weight_of
-from .fusion_reasons import Access, Side, explain
+from .fusion_reasons import Access, Candidate, explain
 from .origins import describe, operator_name, target_name
 
 # Scheduler nodes that count as extern, but launch nothing themselves.
@@ -72,7 +72,7 @@ class Stage:
 
 
 @dataclass
-class Boundary:
+class UnfusedPair:
     first: Work
     second: Work
     first_weights: Weights
@@ -132,7 +132,7 @@ class Schedule:
         for work in works:
             self._measure(work)
 
-    def boundaries(self, logged: Mapping[tuple[str, str], str]) -> Iterator[Boundary]:
+    def unfused_pairs(self, logged: Mapping[tuple[str, str], str]) -> Iterator[UnfusedPair]:
         """Each stage with those whose results it reads, and each call with the one before it."""
         previous = None
         linked = set()
@@ -140,13 +140,13 @@ class Schedule:
             if stage.work is None:
                 continue
             links: dict[int, tuple[Any, Any, Any]] = {}
-            for reader, dep, source, writer in self._reads_through_plumbing(self._nodes[index]):
+            for reader, dep, source, writer in self._reads_through_nops(self._nodes[index]):
                 # Of several reads, one by an index tensor is what rules fusion out for certain.
                 if source not in links or _is_indirect(dep):
                     links[source] = writer, reader, dep
             for source, link in links.items():
                 linked.add((self.stages[source].work, stage.work))
-                yield self._boundary(source, index, *link, logged)
+                yield self._unfused_pair(source, index, *link, logged)
         for index, stage in enumerate(self.stages):
             if stage.work is None:
                 continue
@@ -154,7 +154,7 @@ class Schedule:
                 before = self.stages[previous].work
                 if before is not stage.work and (before, stage.work) not in linked:
                     last, first = self._nodes[previous].get_nodes(), self._nodes[index].get_nodes()
-                    yield self._boundary(previous, index, last[-1], first[0], None, logged)
+                    yield self._unfused_pair(previous, index, last[-1], first[0], None, logged)
             previous = index
 
     def _weigh(self, leaf: Any, shares: Weights) -> None:
@@ -191,7 +191,7 @@ class Schedule:
         leaves = [leaf for leaf in work.leaves if leaf.get_name() in self._stage_of]
         work.weights = self._sum(leaves)
         work.device = next((d.type for leaf in leaves if (d := leaf.get_device())), None)
-        # A C++ kernel is a row of loops, and each goes through memory on its own.
+        # A C++ kernel is a sequence of loops, and each goes through memory on its own.
         loops = itertools.groupby(leaves, lambda leaf: self._stage_of[leaf.get_name()])
         moved = (costs.moved_bytes(list(loop), self._graph, self._sizes) for _, loop in loops)
         work.bytes = self._graph.sizevars.simplify(sympy.Add(*moved))
@@ -208,15 +208,15 @@ class Schedule:
                 if index < own and type(dep).__name__ != "WeakDep":
                     yield reader, dep, index, writer
 
-    def _reads_through_plumbing(self, node: Any) -> Iterator[tuple[Any, Any, int, Any]]:
+    def _reads_through_nops(self, node: Any) -> Iterator[tuple[Any, Any, int, Any]]:
         for reader, dep, index, writer in self._reads(node):
             if self.stages[index].work:
                 yield reader, dep, index, writer
             elif self.stages[index].kind == "nop":
-                for _, _, source, first in self._reads_through_plumbing(self._nodes[index]):
+                for _, _, source, first in self._reads_through_nops(self._nodes[index]):
                     yield reader, dep, source, first
 
-    def _boundary(
+    def _unfused_pair(
         self,
         first: int,
         second: int,
@@ -224,12 +224,14 @@ class Schedule:
         reader: Any,
         dep: Any,
         logged: Mapping[tuple[str, str], str],
-    ) -> Boundary:
+    ) -> UnfusedPair:
         one, other = self.stages[first], self.stages[second]
         assert one.work and other.work
-        words = logged.get((one.name, other.name))
+        refusal = logged.get((one.name, other.name))
         access = self._access(writer, reader, dep)
-        cause, reason = explain(self._side(one, writer), self._side(other, reader), access, words)
+        cause, reason = explain(
+            self._candidate(one, writer), self._candidate(other, reader), access, refusal
+        )
         moved = None
         if dep is not None:
             # Through a concatenation, only the writer's part of what is read.
@@ -237,10 +239,10 @@ class Schedule:
                 writer.node.get_name() if access == "joined" else dep.name, self._graph
             )
             moved = self._sizes.value(count * costs.item_size(dep.name, self._graph))
-        ends = self._handover(writer, reader)
-        return Boundary(one.work, other.work, *ends, cause, reason, words, moved)
+        ends = self._edge_nodes(writer, reader)
+        return UnfusedPair(one.work, other.work, *ends, cause, reason, refusal, moved)
 
-    def _handover(self, writer: Any, reader: Any) -> tuple[Weights, Weights]:
+    def _edge_nodes(self, writer: Any, reader: Any) -> tuple[Weights, Weights]:
         """The last node that the writer computes, and the first of the reader's to use it."""
         written, read = self._sum([writer]), self._sum([reader])
         last = [node for node, weight in written.items() if weight][-1:]
@@ -272,7 +274,7 @@ class Schedule:
             return "plain"
         return "part" if touched < whole else "repeated" if looped > whole else "plain"
 
-    def _side(self, stage: Stage, leaf: Any) -> Side:
+    def _candidate(self, stage: Stage, leaf: Any) -> Candidate:
         if stage.kind == "template":
             leaf = next(
                 x
@@ -291,7 +293,7 @@ class Schedule:
                 weights = dict([item for item in weights.items() if item[1]][-1:])
             loop = " x ".join(f"[{', '.join(map(str, size))}]" for size in sizes)
         names = operators(weights, own_names=leaf.is_extern())
-        return Side(
+        return Candidate(
             kind=stage.kind,
             op=names[0] if names else leaf.get_name(),
             device=device.type if device else None,

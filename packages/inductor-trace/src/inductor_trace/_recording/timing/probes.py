@@ -1,7 +1,7 @@
 """Put `with probe(n):` around the kernel calls of a loaded Python wrapper, and take it out again.
 
 Only the code objects in memory change. The wrapper's file and Inductor's caches stay as they are,
-and unlike `sys.settrace` this gets along with debuggers and coverage tools.
+and unlike `sys.settrace` this works with debuggers and coverage tools.
 """
 
 from __future__ import annotations

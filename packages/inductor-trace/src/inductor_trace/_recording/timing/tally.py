@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..._format.graph_files import Facts
+from ..._format.graph_files import GraphData
 from ..._format.model import Graph
 from ..._format.times import CallTime, Times
 
@@ -19,13 +19,13 @@ _MAX_SIZES = 64
 
 
 class Tally:
-    def __init__(self, graph: Graph, facts: Facts) -> None:
+    def __init__(self, graph: Graph, data: GraphData) -> None:
         self.graph_id = graph.id
         self.devices = [call.device for call in graph.calls]
-        self.range_prefix = facts.range_prefix
+        self.range_prefix = data.range_prefix
         self.runs = 0
-        """All of the graph's, the first included."""
-        self._costs, self._symbols = facts.costs, facts.symbols
+        """All runs of the graph, the first included."""
+        self._costs, self._symbols = data.costs, data.symbols
         self._timed_runs = 0
         self._warm: set[int] = set()
         self._counts = [0] * len(graph.calls)

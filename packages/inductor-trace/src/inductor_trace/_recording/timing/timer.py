@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from ..._format.graph_files import Facts
+from ..._format.graph_files import GraphData
 from ..._format.model import Graph
 from ..patches import Patches
 from ..session import Session
@@ -78,20 +78,20 @@ class _Package:
     tally: Tally | None = None
 
 
-class Timing:
+class Timer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._tallies: dict[str, Tally] = {}
         self._graphs: dict[int, tuple[weakref.ref[Any], Tally]] = {}
         self._packages: weakref.WeakKeyDictionary[Any, _Package] = weakref.WeakKeyDictionary()
 
-    def watch(self, compiled: Any, graph: Graph, facts: Facts, patches: Patches) -> None:
+    def watch(self, compiled: Any, graph: Graph, data: GraphData, patches: Patches) -> None:
         """Prepare to time `compiled`, which Inductor has just built or loaded."""
-        tally = self._tallies.setdefault(graph.id, Tally(graph, facts))
+        tally = self._tallies.setdefault(graph.id, Tally(graph, data))
         if graph.aot:
             return
         self._graphs[id(compiled)] = weakref.ref(compiled), tally
-        if graph.calls and facts.range_prefix is None:
+        if graph.calls and data.range_prefix is None:
             lines = {call.code_line: number for number, call in enumerate(graph.calls)}
             namespace = compiled.current_callable.__globals__
             patches.on_undo(add_probes(namespace, compiled.source_code, lines, _probe))

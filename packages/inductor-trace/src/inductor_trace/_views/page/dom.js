@@ -69,11 +69,11 @@ function placeLink(file, line, graph) {
 
 function sourceLink(source, graph) {
   if (!source) return dim("no source line");
-  const title = "The compiler kept no line for this work; this is its neighbour's";
+  const title = "The compiler kept no line for this work; this is the line of a neighbouring node";
   return [placeLink(source.file, source.line, graph), source.inferred && h("span", { title }, "~")];
 }
 
-// The end of a long name is what tells it from the others, so the middle gives way.
+// The end of a long name is what distinguishes it, so the middle is cut.
 function kernelName(name) {
   const cut = Math.max(0, name.length - 6);
   return h("span", { class: "mono", title: name, style: "display:flex" },

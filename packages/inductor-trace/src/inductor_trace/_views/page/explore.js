@@ -244,7 +244,7 @@ const explore = {
     const [top] = call.sources;
     const stack = this.data.calls[local].flatMap((node) => this.data.origins[node] ?? []).map((origin) => this.data.stacks[origin])
       .find((frames) => frames.at(-1)[0] === top?.file && frames.at(-1)[1] === top.line) ?? [];
-    const callers = stack.length > 1 && [h("h2", { class: "below" }, "The first is called from"), table([
+    const callers = stack.length > 1 && [h("h2", { class: "below" }, "The first line is called from"), table([
       { width: "236px", value: (frame) => placeLink(...frame, call.graph) },
       { value: (frame) => h("code", null, sourceText(...frame)) },
     ], stack.slice(0, -1).reverse(), { bare: true })];
@@ -258,7 +258,7 @@ const explore = {
     fill(this.details,
       h("div", { class: "card", id: "call" }, h("h2", null, h("div", { class: "clip" }, kernelName(call.kernel)), h("small", null, graph.kind), boundTag(call.bound)),
         h("p", null, figures), selected && [h("h2", null, `${selection.calls.length} calls selected`), selected]),
-      card("Its lines", top?.module, sources, callers),
+      card("Source lines", top?.module, sources, callers),
       card("Not fused with", "", pairs.length ? pairs : h("p", { class: "dim" }, trace.imported ? `The reasons are ${NOT_RECORDED} in a log.` : "It has no neighbours.")));
   },
 };

@@ -49,7 +49,7 @@ function phasesCard() {
 }
 
 function unfusedCard() {
-  const rows = trace.handovers.map((group) => ({ ...trace.graphs[group.graph].unfused[group.pair], ...group }));
+  const rows = trace.unfusedGroups.map((group) => ({ ...trace.graphs[group.graph].unfused[group.pair], ...group }));
   const place = (title, end) => ({ title, width: "190px", value: (row) => row[end] && placeName(row[end].file, row[end].line), show: (row) => sourceLink(row[end], row.graph) });
   return rows.length > 0 && wide(card("Not fused", "by the bytes that pass through memory in one run", table([
     { title: "Bytes", width: "76px", number: true, value: (row) => row.bytes, show: (row) => size(row.bytes) },
@@ -94,7 +94,7 @@ function compilesCard() {
     { title: "Function", value: (row) => row.name },
     { title: "Defined at", value: (row) => row.file, show: (row) => placeLink(fileIndex(row.file), row.line) },
     { title: "Graphs", wrap: true, value: (row) => row.graphs.length, show: (row) => row.graphs.map(link) },
-    { title: "Files", help: "These open while the page lies in the trace's folder", wrap: true, value: (row) => row.files.length, show: (row) =>
+    { title: "Files", help: "These links work while the page is in the trace's folder", wrap: true, value: (row) => row.files.length, show: (row) =>
       h("details", null, h("summary", null, counted(row.files.length, "file")), row.files.map((file) =>
         h("div", null, h("a", { href: `./${file.split("/").map(encodeURIComponent).join("/")}`, class: "mono" }, file.split("/").slice(1).join("/"))))) },
   ], trace.compiles, { limit: 20 })));
