@@ -29,7 +29,7 @@ def with_regions(x):
     return region(region(shout(x, "outer")))
 
 
-def test_effects_are_told_from_other_nodes():
+def test_effects_are_distinguished_from_other_nodes():
     gm, _ = aot_graphs(with_regions, torch.ones(2))["inference"]
     effects = [node for node in gm.graph.nodes if aot_utils.is_with_effects(node)]
     assert [node.target.name() for node in effects] == ["with_effects", *["invoke_subgraph"] * 2]

@@ -107,7 +107,7 @@ def test_each_compiler_gets_its_graphs_and_the_keywords_that_it_names():
     ]
 
 
-def test_options_that_no_compiler_takes_are_not_dropped_in_silence():
+def test_options_that_no_compiler_takes_are_not_silently_dropped():
     with pytest.warns(UserWarning, match="unchanged takes no mode"):
         torch.compile(lambda x: x + 1, backend=make_backend(unchanged), mode="fast")(torch.ones(1))
 

@@ -61,14 +61,14 @@ def check(
 def _show(report: Report) -> None:
     """The details first, so that the table is what stays on the screen."""
     console = Console(highlight=False, soft_wrap=True)
-    told: set[str] = set()
+    shown: set[str] = set()
     for found in report.checks:
         if found.result == "pass":
             continue
         console.print(Text(_plain(str(found)), _COLOURS.get(found.result, "red")))
         # The checks of one behaviour tend to fail together; -k shows the program of any.
-        if found.program and found.failed and found.behaviour not in told:
-            told.add(found.behaviour)
+        if found.program and found.failed and found.behaviour not in shown:
+            shown.add(found.behaviour)
             console.print(Text(f"\n{textwrap.indent(found.program, '    ')}"))
     if report.counts.keys() != {"pass"}:
         console.print()

@@ -29,7 +29,7 @@ def attribute(node: fx.Node) -> object:
 
 
 def copied(gm: fx.GraphModule) -> fx.GraphModule:
-    """With copies of all its graphs. Tensors are shared."""
+    """A copy with copies of all its graphs. Tensors are shared."""
     result = fx.GraphModule(gm, copy.deepcopy(gm.graph))
     for name, child in result.named_children():
         if isinstance(child, fx.GraphModule):

@@ -49,7 +49,7 @@ def unlift_tokens(
 
     Args:
         fw_metadata: AOTAutograd's, if you have it. The tokens are checked against its counts, and
-            then struck from it.
+            then removed from it.
         aot_config: Not used. It keeps the positions of torch's own function.
         inner_meta: Metadata whose `static_input_indices` count the tokens, as they do from torch
             2.16 on. They are moved to match.

@@ -1,4 +1,4 @@
-"""What the nodes of a joint graph know of where they came from."""
+"""The metadata that says where the nodes of a joint graph came from."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ __all__ = ["copy_fwd_metadata_to_bw_nodes"]
 
 
 def copy_fwd_metadata_to_bw_nodes(fx_g: fx.GraphModule) -> None:
-    """Tell each backward node of a joint graph, and of its subgraphs, of its forward node.
+    """Give each backward node of a joint graph and its subgraphs its forward node's metadata.
 
     It gets `fwd_nn_module_stack` and `fwd_source_fn_stack`, the forward's `custom` annotations over
     its own, and its `stack_trace` if it has none. Additions of gradients have no one forward node,
@@ -30,15 +30,15 @@ def copy_fwd_metadata_to_bw_nodes(fx_g: fx.GraphModule) -> None:
         if not _is_backward(node):
             forward.setdefault(node.meta["seq_nr"], node)
     for node in filter(_is_backward, nodes):
-        twin = forward.get(node.meta["seq_nr"])
-        if twin is None or node.meta.get("is_gradient_acc"):
+        source = forward.get(node.meta["seq_nr"])
+        if source is None or node.meta.get("is_gradient_acc"):
             continue
         for key in ("nn_module_stack", "source_fn_stack"):
-            node.meta[f"fwd_{key}"] = twin.meta.get(key)
-        if twin.meta.get("custom") is not None:
-            node.meta["custom"] = node.meta.get("custom", {}) | copy.deepcopy(twin.meta["custom"])
-        if not node.meta.get("stack_trace") and twin.meta.get("stack_trace"):
-            node.meta["stack_trace"] = twin.meta["stack_trace"]
+            node.meta[f"fwd_{key}"] = source.meta.get(key)
+        if source.meta.get("custom") is not None:
+            node.meta["custom"] = node.meta.get("custom", {}) | copy.deepcopy(source.meta["custom"])
+        if not node.meta.get("stack_trace") and source.meta.get("stack_trace"):
+            node.meta["stack_trace"] = source.meta["stack_trace"]
 
 
 def _is_backward(node: fx.Node) -> bool:

@@ -82,7 +82,7 @@ def create_tree_flattened_fn(
         thunk.set(spec)
         return flat
 
-    # Not `functools.wraps`, since the signature is another.
+    # Not `functools.wraps`, since the signature differs.
     if hasattr(fn, "_orig_mod"):
         flat_fn._orig_mod = fn._orig_mod  # type: ignore[attr-defined]
     return flat_fn, thunk

@@ -57,7 +57,7 @@ def make_backend(
         simple: Give the compiler only graphs with no None, duplicate, pass-through or view
             outputs, no unused inputs and no effect tokens.
         specialize: Give it fixed sizes, and call it once for each shape. By default as `simple`.
-        supported: The operators that it can compile, or a test of a node. Others run in PyTorch.
+        supported: The operators that it can compile, or a predicate. Others run in PyTorch.
         recompute: Save fewer tensors for the backward, which then computes cheap ones again.
         strict: Raise `FallbackError` where anything would run in PyTorch instead.
     """
@@ -74,7 +74,7 @@ def make_backend(
         _table(decompositions),
         simple,
         simple if specialize is None else specialize,
-        _test_of(supported),
+        _support_test(supported),
         recompute,
         strict,
     )
@@ -168,16 +168,18 @@ class _Compile:
             Fallback(str(without_token(node).target), "not supported", self.kind, *place_of(node))
             for node in filter(partition.does_work, unsupported)
         )
-        return partition.in_pieces(gm, unsupported, self._piece_among_others)
+        return partition.in_pieces(gm, unsupported, self._partitioned_piece)
 
-    def _piece_among_others(self, gm: fx.GraphModule) -> Boxed:
+    def _partitioned_piece(self, gm: fx.GraphModule) -> Boxed:
         outputs = _graphs.outputs(gm.graph)
         return self._piece(gm) if self.backend._simple else conforming(self._piece(gm), outputs)
 
     def _piece(self, gm: fx.GraphModule) -> Boxed:
-        return simplified(gm, self._by_user) if self.backend._simple else self._by_user(gm)
+        return (
+            simplified(gm, self._call_compiler) if self.backend._simple else self._call_compiler(gm)
+        )
 
-    def _by_user(self, gm: fx.GraphModule) -> Boxed:
+    def _call_compiler(self, gm: fx.GraphModule) -> Boxed:
         compiler, inputs = self.backend._compilers[self.kind], _graphs.inputs(gm.graph)
         known = {
             "options": dict(self.options),
@@ -213,7 +215,7 @@ def _takes(compiler: Compiler, keyword: str) -> bool:
 
 
 def _table(given: Decompositions | None) -> Callable[[], dict[Any, Callable[..., Any]]]:
-    """What builds the table. A mistake shows now, but the work is left until a compile."""
+    """A function that builds the table. Mistakes are raised now, but the work is deferred."""
     is_one = isinstance(given, str | Mapping) or basics.overloads(given)
     parts: list[Any] = [given] if is_one else list(given or ())
     for part in parts:
@@ -238,11 +240,13 @@ def _merged(parts: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     return table
 
 
-def _test_of(supported: Any) -> Callable[[fx.Node], bool] | None:
+def _support_test(supported: Any) -> Callable[[fx.Node], bool] | None:
     if supported is None or (callable(supported) and not basics.overloads(supported)):
         return supported  # type: ignore[no-any-return]
     if not isinstance(supported, Collection) or not all(map(callable, supported)):
-        raise TypeError(f"supported is a set of operators or a test of a node, not {supported!r}")
+        raise TypeError(
+            f"supported is a set of operators or a predicate on nodes, not {supported!r}"
+        )
     targets = {op for target in supported for op in basics.overloads(target) or [target]}
     return partial(_is_among, targets)
 

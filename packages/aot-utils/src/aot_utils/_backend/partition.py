@@ -24,7 +24,7 @@ def unsupported_nodes(gm: fx.GraphModule, supported: Callable[[fx.Node], bool]) 
 
 
 def does_work(node: fx.Node) -> bool:
-    """Whether running it in PyTorch is worth a word: arithmetic on sizes and last views are not."""
+    """Whether its fallback deserves a warning. Arithmetic on sizes and output views do not."""
     if is_view(node):
         return any(user.op != "output" and does_work(user) for user in node.users)
     return not is_bookkeeping(node)
@@ -33,7 +33,7 @@ def does_work(node: fx.Node) -> bool:
 def in_pieces(
     gm: fx.GraphModule, unsupported: Collection[fx.Node], compile: Callable[[fx.GraphModule], Boxed]
 ) -> Boxed:
-    """This takes `gm` apart."""
+    """This changes `gm` in place."""
     partitioner = CapabilityBasedPartitioner(
         gm, _Support(set(unsupported)), allows_single_node_partition=True
     )

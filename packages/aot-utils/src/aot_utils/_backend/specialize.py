@@ -22,7 +22,7 @@ _MANY_SHAPES = 64
 def for_each_shape(gm: fx.GraphModule, compile: Callable[[fx.GraphModule], Boxed]) -> Boxed:
     values = [value_of(node) for node in _graphs.inputs(gm.graph)]
     numbers = [index for index, value in enumerate(values) if isinstance(value, SYMBOLIC)]
-    # Most often each symbolic size is an input of its own, and the tensors need no look.
+    # Most often each symbolic size is an input of its own, and the tensors need no check.
     given = {str(values[index]) for index in numbers}
     tensors = [
         i for i, value in enumerate(values) if torch.is_tensor(value) and _symbols(value) - given

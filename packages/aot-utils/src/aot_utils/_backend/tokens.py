@@ -16,7 +16,7 @@ _INVOKE = torch.ops.higher_order.invoke_subgraph
 
 
 def without_token(node: fx.Node) -> fx.Node:
-    """For an effect, a look-alike of the plain call, which is in no graph's use."""
+    """For an effect, a detached node that looks like the plain call."""
     if node.target is not _WITH_EFFECTS:
         return node
     graph = fx.Graph()

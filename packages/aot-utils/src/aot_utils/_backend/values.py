@@ -1,4 +1,4 @@
-"""What the nodes of a graph hold, and the check that a compiled piece delivers just that."""
+"""What the nodes of a graph hold, and the check that a compiled piece returns exactly that."""
 
 from __future__ import annotations
 

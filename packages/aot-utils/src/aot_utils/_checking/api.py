@@ -28,7 +28,7 @@ def check_backend(
 
     Args:
         backend: A function, a registered name, `module:attr` or `file.py:attr`.
-        k: Run only the checks whose names hold this, or one of several with commas between.
+        k: Run only the checks whose names contain this. Commas separate alternatives.
         timeout: Seconds for each check.
         progress: Called with each check as it ends.
 

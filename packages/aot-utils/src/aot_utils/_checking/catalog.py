@@ -61,7 +61,7 @@ def cases() -> tuple[Case, ...]:
 
 
 def select(words: str | None) -> list[Case]:
-    """The cases whose names hold one of `words`, which commas or `or` separate."""
+    """The cases whose names contain one of `words`, which commas or `or` separate."""
     wanted = search_words(words)
     for word in wanted:
         if not any(word in case.name for case in cases()):

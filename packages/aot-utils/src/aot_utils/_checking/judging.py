@@ -63,16 +63,18 @@ def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict
             return Verdict("refused", f"eager cannot run this on {device}: {_line(error)}")
         graphs = checking.graphs_compiled()
         try:
-            with _hearing_of_fallbacks() as heard:
+            with _watching_for_fallbacks() as messages:
                 actual = function(compile, seeded())
             verdict = _compare(expected, actual)
         except Exception as error:
-            return _of_error(error)
+            return _error_verdict(error)
     if verdict.result == "wrong":
         return verdict
     if checking.graphs_compiled() == graphs:
-        return Verdict("fell_back", "Dynamo ran it in eager" + (f": {heard[0]}" if heard else ""))
-    return Verdict("fell_back", heard[0]) if heard and verdict.result == "pass" else verdict
+        return Verdict(
+            "fell_back", "Dynamo ran it in eager" + (f": {messages[0]}" if messages else "")
+        )
+    return Verdict("fell_back", messages[0]) if messages and verdict.result == "pass" else verdict
 
 
 def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
@@ -83,7 +85,7 @@ def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
     return Verdict("pass")
 
 
-def _of_error(error: Exception) -> Verdict:
+def _error_verdict(error: Exception) -> Verdict:
     if own := checking.compile_error(error):
         return Verdict("refused", _line(own))
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
@@ -99,18 +101,18 @@ def _line(error: BaseException) -> str:
 
 
 @contextmanager
-def _hearing_of_fallbacks() -> Iterator[list[str]]:
+def _watching_for_fallbacks() -> Iterator[list[str]]:
     """A backend that hides a fallback in a debug message has still fallen back."""
-    heard: list[str] = []
+    messages: list[str] = []
     make_record, root = logging.getLogRecordFactory(), logging.getLogger()
 
     def listen(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        is_torchs, text = record.name.partition(".")[0] == "torch", str(record.msg)
-        if is_torchs and record.levelno < logging.WARNING:
+        from_torch, text = record.name.partition(".")[0] == "torch", str(record.msg)
+        if from_torch and record.levelno < logging.WARNING:
             return record
-        if _FALLBACK.search(text) or (not is_torchs and _FAILED.match(text)):
-            heard.append(first_line(record.getMessage())[:_LONGEST_LINE])
+        if _FALLBACK.search(text) or (not from_torch and _FAILED.match(text)):
+            messages.append(first_line(record.getMessage())[:_LONGEST_LINE])
         return record
 
     level = root.level
@@ -119,12 +121,12 @@ def _hearing_of_fallbacks() -> Iterator[list[str]]:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            yield heard
+            yield messages
     finally:
         root.setLevel(level)
         logging.setLogRecordFactory(make_record)
     texts = (first_line(str(warning.message))[:_LONGEST_LINE] for warning in caught)
-    heard += filter(_FALLBACK.search, texts)
+    messages += filter(_FALLBACK.search, texts)
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def _pickled(backend: Callable[..., Any]) -> str:
 
 
 def _is_importable(module: Any) -> bool:
-    """Not so for a module that was loaded by its path, as pytest may load a test's."""
+    """False for a module that was loaded by its path, as pytest may load a test's."""
     file, top = getattr(module, "__file__", None), module.__name__.partition(".")[0]
     if not isinstance(file, str) or top in ("__main__", "torch", *sys.stdlib_module_names):
         return True

@@ -23,7 +23,7 @@ class Check:
     expected: str | None = None
     actual: str | None = None
     cause: str | None = None
-    """The mistake that most often lies behind this result."""
+    """The mistake that most often causes this result."""
     program: str | None = None
     """A script that shows it, for any result but `pass`."""
     seconds: float = 0.0

@@ -1,4 +1,4 @@
-"""Run cases in a child process, which is started anew after a crash or a hang."""
+"""Run cases in a child process, which is restarted after a crash or a hang."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Runner:
             found = {"result": "timeout", "detail": f"no result after {self._timeout:g} s"}
         except _WorkerDiedError as death:
             self.close()
-            if not is_fresh:  # An earlier case may have left the damage.
+            if not is_fresh:  # An earlier case may have corrupted the process.
                 return self.run(case)
             found = {"result": "crashed", "detail": str(death)}
         key = found.pop("key", None)
@@ -103,16 +103,16 @@ class _Worker:
             print(json.dumps(request), file=self._process.stdin, flush=True)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            # Not by the pipe's end, which a compile pool of the backend's may hold open.
+            # The pipe cannot tell us, since the backend's compile pool may hold it open.
             is_dead = self._process.poll() is not None
             with suppress(queue.Empty):
                 return dict(json.loads(self._answers.get(timeout=0.1)))
             if is_dead:
-                raise _WorkerDiedError(self._last_words())
+                raise _WorkerDiedError(self._exit_reason())
         raise TimeoutError
 
     def end(self) -> None:
-        """With the compilers and pools that the backend has started."""
+        """Kill the process, and the compilers and pools that the backend has started."""
         with suppress(ProcessLookupError, PermissionError):
             if os.name == "posix":
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -128,7 +128,7 @@ class _Worker:
             for line in lines:
                 self._answers.put(line)
 
-    def _last_words(self) -> str:
+    def _exit_reason(self) -> str:
         code = self._process.returncode
         if code >= 0:
             return f"the process exited with code {code}"

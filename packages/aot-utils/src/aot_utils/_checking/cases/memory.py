@@ -17,7 +17,7 @@ def sizes(compile: Compile, rand: Rand) -> Seen:
 
 @case("dynamic")
 def integers_in_and_out(compile: Compile, rand: Rand) -> Seen:
-    """A symbolic integer is taken for its example's value."""
+    """A symbolic integer is replaced by its example value."""
     f = compile(lambda x, n: (x[:n] * n, x.shape[0] + n), dynamic=True)
     results = ((n, f(rand(n + 4), n)) for n in (2, 3, 5))
     return {f"n = {n}": (y.clone(), size) for n, (y, size) in results}
@@ -127,7 +127,7 @@ def views_of_one_result(compile: Compile, rand: Rand) -> Seen:
 
 @case("aliasing")
 def overlapping_inputs(compile: Compile, rand: Rand) -> Seen:
-    """Inputs that share memory are copied apart, so a write to one misses the other."""
+    """Inputs that share memory are copied separately, so a write to one misses the other."""
 
     def f(a: Tensor, b: Tensor) -> Tensor:
         a.mul_(2)
@@ -153,7 +153,7 @@ def transposed(compile: Compile, rand: Rand) -> Seen:
 
 @case("layouts")
 def offset(compile: Compile, rand: Rand) -> Seen:
-    """An input is read from the start of its storage, or taken for aligned."""
+    """An input is read from the start of its storage, or assumed to be aligned."""
     f, x = compile(lambda x: x * 2), rand(40)
     return {f"offset {start}": f(x[start : start + 16]).clone() for start in (0, 1, 19)}
 
@@ -166,7 +166,7 @@ def expanded(compile: Compile, rand: Rand) -> Seen:
 
 @case("layouts")
 def zero_dimensions(compile: Compile, rand: Rand) -> Seen:
-    """A tensor of no dimensions becomes one of one, or a Python number."""
+    """A 0-d tensor becomes a 1-d tensor, or a Python number."""
     return {"results": compile(lambda x, y: (x * 2, (x + y).sum()))(rand(()), rand(4))}
 
 
@@ -178,7 +178,7 @@ def empty(compile: Compile, rand: Rand) -> Seen:
 
 @case("layouts")
 def channels_last(compile: Compile, rand: Rand) -> Seen:
-    """Results have other strides than in eager, so a later `view` fails or a copy is made."""
+    """Strides differ from eager's, so a later `view` fails or a copy is made."""
     x = rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     y = compile(lambda x: x.relu() + 1)(x)
     return {"result": y, "ideally the strides are eager's": y.stride()}

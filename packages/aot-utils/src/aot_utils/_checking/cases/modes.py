@@ -13,7 +13,7 @@ from . import Compile, Rand, Seen, case
 
 @case("modes")
 def global_state(compile: Compile, rand: Rand) -> Seen:
-    """The backend changes a setting of torch's and does not put it back."""
+    """The backend changes a global setting of torch and does not restore it."""
 
     def settings() -> list[object]:
         return [
@@ -117,7 +117,7 @@ def graphs_that_look_alike(compile: Compile, rand: Rand) -> Seen:
 
 @case("integration")
 def options(compile: Compile, rand: Rand) -> Seen:
-    """The backend drops options without a word, so a user's typo goes unnoticed."""
+    """The backend silently ignores options, so a user's typo goes unnoticed."""
 
     def f(x: Tensor) -> Tensor:
         return x + 1

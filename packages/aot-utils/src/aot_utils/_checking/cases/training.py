@@ -36,7 +36,7 @@ def a_small_network(compile: Compile, rand: Rand) -> Seen:
 
 @case("gradients")
 def incoming_gradient(compile: Compile, rand: Rand) -> Seen:
-    """The gradient that comes in is taken for ones, or for contiguous."""
+    """The incoming gradient is assumed to be all ones, or contiguous."""
     f, x = compile(lambda x: x.sin() * 2), rand(3, 3, requires_grad=True)
     incoming = {
         "random": rand(3, 3),

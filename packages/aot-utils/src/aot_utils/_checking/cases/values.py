@@ -102,21 +102,21 @@ def attention(compile: Compile, rand: Rand) -> Seen:
 
 @case("dtypes")
 def float64(compile: Compile, rand: Rand) -> Seen:
-    """Doubles are computed in float32."""
+    """float64 values are computed in float32."""
     x = rand(64, dtype=torch.float64)
     return {"results": compile(lambda x: (x * x + x, (x / 3).exp()))(x)}
 
 
 @case("dtypes")
 def float32(compile: Compile, rand: Rand) -> Seen:
-    """Floats are computed in a 16-bit type."""
+    """float32 values are computed in a 16-bit type."""
     x = rand(64).to(torch.float32)
     return {"results": compile(lambda x: (x * x + x, (x / 3).exp()))(x)}
 
 
 @case("dtypes")
 def float16(compile: Compile, rand: Rand) -> Seen:
-    """Halves are computed in bfloat16, or returned as float32."""
+    """float16 values are computed in bfloat16, or returned as float32."""
     x = rand(64).to(torch.float16)
     return {"results": compile(lambda x: (x * x + x, (x / 3).exp()))(x)}
 
@@ -165,7 +165,7 @@ def int8(compile: Compile, rand: Rand) -> Seen:
 
 @case("dtypes")
 def uint8(compile: Compile, rand: Rand) -> Seen:
-    """Bytes are taken for signed, or saturate where torch's wrap around."""
+    """Bytes are treated as signed, or saturate where torch's wrap around."""
     x = torch.tensor([200, 7, 255], dtype=torch.uint8, device=rand(0).device)
     return {"results": compile(lambda x: (x * 3 + 1, x // 2, x % 5, x.sum()))(x)}
 
@@ -221,7 +221,7 @@ def an_input_itself(compile: Compile, rand: Rand) -> Seen:
 
 @case("non_tensors")
 def none_and_numbers(compile: Compile, rand: Rand) -> Seen:
-    """An output that is no tensor is dropped, or turned into one."""
+    """An output that is not a tensor is dropped, or turned into one."""
 
     def f(x: Tensor, w: Tensor) -> tuple[object, ...]:
         return None, x * w, 3, x.shape[0] * 2
@@ -241,7 +241,7 @@ def item(compile: Compile, rand: Rand) -> Seen:
 
 @case("non_tensors")
 def no_outputs(compile: Compile, rand: Rand) -> Seen:
-    """A graph that returns nothing is taken for dead code."""
+    """A graph that returns nothing is removed as dead code."""
 
     def f(x: Tensor) -> None:
         x.add_(1)
@@ -252,7 +252,7 @@ def no_outputs(compile: Compile, rand: Rand) -> Seen:
 
 @case("non_tensors")
 def no_inputs(compile: Compile, rand: Rand) -> Seen:
-    """A graph without inputs is folded into a constant, which is then handed out each time."""
+    """A graph without inputs is folded into a constant, which is then returned by every call."""
     device = rand(0).device
     f = compile(lambda: torch.arange(4.0, device=device) * 2)
     f().add_(1)
