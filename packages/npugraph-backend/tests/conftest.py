@@ -39,7 +39,13 @@ def npu(monkeypatch):
 
 
 @pytest.fixture(
-    params=["cpu", "python-loop", "simulated-npu", pytest.param("cuda", marks=pytest.mark.cuda)]
+    params=[
+        "cpu",
+        "python-loop",
+        "simulated-npu",
+        "simulated-cuda",
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
 )
 def target(request, monkeypatch):
     name = request.param
@@ -48,6 +54,8 @@ def target(request, monkeypatch):
         if name == "simulated-cuda":
             in_use[CPU] = CudaDriver(CPU)
             in_use[CPU].api = device
+            clear = lambda: device.events.append("workspaces")  # noqa: E731
+            monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", clear, raising=False)
     if name == "cuda":
         return Target(name, torch.device("cuda", 0))
     return Target(name, options={"cpu_native": False} if name == "python-loop" else {})

@@ -32,12 +32,6 @@ def test_case(name, target, monkeypatch):
     assert engines - {"cpu"} == {ENGINES.get(target.name, "cuda")}
 
 
-@pytest.mark.parametrize("target", ["simulated-cuda"], indirect=True)
-@pytest.mark.parametrize("name", ["training_with_accumulation", "overlapping_inputs", "threads"])
-def test_cuda_driver_on_the_simulated_device(name, target):
-    check(name, target.device)
-
-
 def test_a_skip_is_told_once_with_its_line_and_strict_raises(target):
     def f(x):
         return x.sin()[x > 0].sum() + x.cos()

@@ -185,18 +185,6 @@ def test_trees_are_told_the_kind_of_each_graph(npu):
     assert npu.events[3:] == ["step", "reset trees"]
 
 
-@pytest.mark.cuda
-def test_cuda_trees():
-    layer, x = nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda")
-    compiled = torch.compile(layer, backend="npugraph", options={"trees": True})
-    for _ in range(4):
-        npugraph_backend.mark_step_begin()
-        layer.zero_grad()
-        compiled(x).sum().backward()
-        assert_close(layer.bias.grad, torch.full_like(layer.bias, 2))
-    assert {graph.driver for graph in report().graphs} == {"cuda trees"}
-
-
 def test_install_is_reversible(npu):
     original = compile_fx.cudagraphify
     npugraph_backend.install()

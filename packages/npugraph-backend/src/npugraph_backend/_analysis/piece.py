@@ -14,6 +14,8 @@ from .operators import addresses_storage, named_arguments, returns_alias, writte
 
 # Takes its arguments in one list and empties it, so that each can be freed after its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
+# In a node's `meta`: a function that is called in place of the node's operator.
+REPLACEMENT = "npugraph_replacement"
 
 
 def operator_of(node: fx.Node) -> Operator | None:
@@ -74,7 +76,7 @@ class Piece:
 
         for node in self.nodes:
             self.running = node
-            target: Any = node.target
+            target: Any = node.meta.get(REPLACEMENT) or node.target
             values[node] = target(
                 *fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of)
             )
@@ -105,5 +107,6 @@ class Piece:
 
         for node in self.nodes:
             copies[node] = graph.node_copy(node, copy_of)
+            copies[node].target = node.meta.get(REPLACEMENT) or node.target
         graph.output(list(fx.map_arg(self.outputs, copy_of)))
         return fx.GraphModule(attributes, graph).forward  # type: ignore[no-any-return]

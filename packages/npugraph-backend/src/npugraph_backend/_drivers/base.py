@@ -86,6 +86,10 @@ class Driver(ABC):
         """The arguments on the host that a replay can change, if this call has such a form."""
         return ()
 
+    def replacement_for(self, op: Operator) -> Callable[..., Any] | None:
+        """What to call for an operator that behaves differently inside and outside a recording."""
+        return None
+
     def trees(self, work: Work, args: list[Any], kind: Kind) -> Boxed | None:
         """`work` under the device's own graph-tree manager, if there is one."""
         return None

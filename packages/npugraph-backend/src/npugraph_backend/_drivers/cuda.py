@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from .._analysis.piece import Boxed
-from .._torch import inductor
+from .._torch import cuda, inductor
+from .base import Work
 from .stream import StreamDriver
 
 
@@ -19,6 +22,22 @@ class CudaDriver(StreamDriver):
 
     def new_graph(self) -> Any:
         return self.api.CUDAGraph()
+
+    @contextmanager
+    def capturing(self, graph: Any, work: Work) -> Iterator[None]:
+        """Make cuBLAS take its workspace from the graph's pool.
+
+        A graph keeps the workspace's address. One from outside the pool is freed under it when
+        another graph of the stream is destroyed, or when Inductor records.
+        """
+        cuda.free_cublas_workspaces()
+        try:
+            yield
+        finally:
+            cuda.free_cublas_workspaces()
+
+    def abandon(self, pool: Any) -> None:
+        cuda.abandon_pool(self.device, pool)
 
     def tree_function(self, *args: Any, **kwargs: Any) -> Boxed:
         return inductor.trees().cudagraphify_impl(*args, **kwargs)  # type: ignore[no-any-return]

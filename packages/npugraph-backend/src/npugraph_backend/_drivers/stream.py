@@ -11,7 +11,7 @@ import threading
 import warnings
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -27,7 +27,8 @@ from .._common.text import error_line
 from .._options import Options
 from .._report import Kind, Skip
 from .._torch import inductor
-from .._torch.basics import normal_tensors, storage_id
+from .._torch.attention import with_seeds_on_device
+from .._torch.basics import Operator, normal_tensors, storage_id
 from .base import Attempt, Driver, Recording, Work
 from .observer import DeviceObserver
 from .staging import Inputs, Outputs
@@ -62,6 +63,9 @@ class StreamDriver(Driver):
     def capturing(self, graph: Any, work: Work) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def abandon(self, pool: Any) -> None:
+        """Clean up after a capture into `pool` that could not be ended."""
+
     def launch(self, graph: Any, work: Work, args: list[Any]) -> None:
         graph.replay()
 
@@ -74,6 +78,9 @@ class StreamDriver(Driver):
 
     def is_capturing(self) -> bool:
         return bool(self.api.is_current_stream_capturing())
+
+    def replacement_for(self, op: Operator) -> Callable[..., Any] | None:
+        return with_seeds_on_device(op, self.is_capturing)
 
     def reset(self) -> None:
         self._pool = None
@@ -175,12 +182,19 @@ class StreamDriver(Driver):
                     yield
                 except BaseException:
                     with suppress(RuntimeError):  # It would only repeat the first error.
-                        graph.capture_end()
+                        self._end_capture(graph, pool)
                     raise
-                graph.capture_end()
+                self._end_capture(graph, pool)
         finally:
             if collecting:
                 gc.enable()
+
+    def _end_capture(self, graph: Any, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            self.abandon(pool)
+            raise
 
     def _recover(self) -> None:
         """A failed capture can leave its pool open, and the random generator in capture mode."""

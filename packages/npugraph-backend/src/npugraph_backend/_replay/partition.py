@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from .._analysis.operators import named_arguments
-from .._analysis.piece import Piece, operator_of
+from .._analysis.piece import REPLACEMENT, Piece, operator_of
 from .._analysis.recordable import (
     check_devices,
     check_operator,
@@ -54,6 +54,7 @@ def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device |
     if not has_driver(device):
         return skip_for("no_driver", f"there is no driver for {device.type} tensors")
     if op is not None:
+        node.meta[REPLACEMENT] = driver_for(device).replacement_for(op)
         named = named_arguments(op, node.args, node.kwargs)
         if skip := check_operator(op, dict(_values(named)), driver_for(device).on_host):
             return skip
