@@ -15,6 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -547,24 +548,37 @@ def test_frozen_weights_are_never_shared(pair, compiles):
     assert compiles(model) == [1, 1]
 
 
-def test_cuda_graph_steps_begin_with_the_model(pair, monkeypatch):
-    steps = []
-    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: steps.append(1))
+def test_cuda_graph_steps_begin_with_the_model_and_wait_for_a_backward(pair):
     model, eager = pair(Net(), backend="inductor", mode="reduce-overhead")
-    with torch.compiler.set_stance("force_eager"):
-        assert_close(model(X), eager(X))
-    assert steps == [1] and "forward" not in vars(restore(model))
+    for _ in range(2):  # The call that compiles, and one that does not.
+        before = CUDAGraphTreeManager.get_curr_generation()
+        with torch.no_grad():
+            assert_close(model(X), eager(X))
+        assert CUDAGraphTreeManager.get_curr_generation() == before + 1
+    # After a mark, the manager would start a step although a backward is pending.
+    assert not CUDAGraphTreeManager.user_invoked_mark_step()
+    assert "forward" not in vars(restore(model))
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("forwards", [1, 2])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_cuda(pair, same_gradients, mode):
+def test_cuda(pair, same_gradients, mode, forwards):
     model, eager = pair(Net().cuda(), backend="inductor", mode=mode)
     for _ in range(4):
         for net in (model, eager):
             net.zero_grad()
-            net(X.cuda()).square().sum().backward()
+            sum(net(X.cuda() + n).square().sum() for n in range(forwards)).backward()
         same_gradients(model, eager)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inference_on_cuda(pair, mode):
+    model, eager = pair(Net().cuda(), backend="inductor", mode=mode)
+    with torch.no_grad():
+        for x in torch.randn(4, *X.shape, device="cuda"):
+            assert_close(model(x), eager(x))
 
 
 @pytest.mark.parametrize("tied", [0, 2])

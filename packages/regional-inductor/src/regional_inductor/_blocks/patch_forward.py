@@ -17,6 +17,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from .._torch import context
+
 # Other libraries wrap `forward` too, so the attribute alone does not tell what is installed.
 _installed: weakref.WeakSet[Forward] = weakref.WeakSet()
 
@@ -90,7 +92,7 @@ class StepStart(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and not torch.compiler.is_compiling():
-            torch.compiler.cudagraph_mark_step_begin()
+            context.count_compiled_calls(1)
         return self.plain(*args, **kwargs)
 
 

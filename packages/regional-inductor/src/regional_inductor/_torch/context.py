@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, eval_frame
 from torch._dynamo.comptime import comptime
+from torch._dynamo.mutation_guard import GenerationTracker
 from torch.autograd import forward_ad
 from torch.nn.modules import module
 
@@ -48,6 +49,15 @@ def why_cannot_compile() -> str:
         if not mode.ignore_compile_internals():
             return f"called under the dispatch mode {type(mode).__name__}"
     return _FORWARD_AD if forward_ad._current_level >= 0 else ""
+
+
+def count_compiled_calls(change: int) -> None:
+    """CUDA graphs start a new step when this count moves, unless a backward is still to come.
+
+    `cudagraph_mark_step_begin` would free that backward's saved tensors. It would also stop every
+    other compiled function of the process from starting its own steps.
+    """
+    GenerationTracker.generation += change
 
 
 def in_checkpoint() -> bool:

@@ -19,6 +19,8 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame
 
+from .context import count_compiled_calls, inductor_flag
+
 # The arguments of `_run`, by name: the form in which guards take them.
 Call = dict[str, Any]
 
@@ -90,10 +92,13 @@ class Frame:
         options = dict(settings["options"]) if settings.get("options") else None
         self._compiled = torch.compile(self._function, **{**settings, "options": options})
         self._taken: list[CodeType] = []
+        self._has_cuda_graphs = inductor_flag(settings, "triton.cudagraphs")
 
     def run(self, call: Call, symbolic: Collection[str], *, limited: bool) -> Any:
         """Run under Dynamo, which treats integer attributes named in `symbolic` as symbols."""
         sources = [torch.compiler.config.dynamic_sources, *(rf".*\.{name}$" for name in symbolic)]
+        if self._has_cuda_graphs:
+            count_compiled_calls(-1)  # The call below is one block's, and must not start a step.
         with (
             config.patch(_SETTINGS if limited else _SETTINGS | _NO_LIMIT),
             torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
