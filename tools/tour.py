@@ -7,7 +7,6 @@ import copy
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -17,6 +16,8 @@ import aot_utils
 import inductor_trace
 import npugraph_backend
 import regional_inductor
+
+from .bench._timing import race
 
 EXAMPLE = Path(__file__).parent.parent / "packages/aot-utils/examples/numpy_backend.py"
 TOKENS = torch.arange(16)[None]
@@ -60,12 +61,11 @@ def replay() -> None:
     heading("npugraph-backend: record once, replay")
     model = Logits(2)
     captured = npugraph_backend.capture(model, TOKENS)
-    torch.testing.assert_close(captured(TOKENS), model(TOKENS))
-    for name, function in (("eager", model), ("replayed", captured)):
-        start = time.perf_counter()
-        for _ in range(200):
-            function(TOKENS)
-        print(f"{name:9} {(time.perf_counter() - start) / 200 * 1e6:.0f} us a call")
+    # On one thread, as in the benchmark. Eager's threads would wait for each other on a busy core.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    race("a call", {"eager": lambda: model(TOKENS), "replayed": lambda: captured(TOKENS)})
+    torch.set_num_threads(threads)
 
 
 def checker() -> None:

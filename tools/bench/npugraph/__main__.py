@@ -1,4 +1,4 @@
-"""npugraph beside eager, Inductor, jit.trace with freeze, Static Runtime and cudagraphs.
+"""npugraph beside eager, ONNX Runtime, Inductor, TorchScript, Static Runtime and CUDA graphs.
 
 Usage: python -m tools.bench.npugraph [PART ...] [--models mlp,lstm] [--no-inductor] [--device cuda]
 
@@ -10,11 +10,9 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -25,39 +23,10 @@ from torch import Tensor, nn
 
 import npugraph_backend
 
-from .models import NAMES, build
+from .._timing import race
+from .models import NAMES, SMALL, build
 
 PARTS = ("inference", "training", "first-result", "build", "large")
-Contenders = dict[str, Callable[[], Any]]
-
-
-def race(title: str, contenders: Contenders, device: str, rounds: int = 15) -> None:
-    """Check each contender against eager, then time them."""
-    # One thread's CPU time leaves out what other programs do to the machine.
-    alone = device == "cpu" and torch.get_num_threads() == 1
-    clock = time.thread_time if alone else time.perf_counter
-
-    def seconds(call: Callable[[], Any], count: int) -> float:
-        call()
-        if device != "cpu":
-            torch.accelerator.synchronize()
-        start = clock()
-        for _ in range(count):
-            call()
-        if device != "cpu":
-            torch.accelerator.synchronize()
-        return (clock() - start) / count
-
-    expected, counts = contenders["eager"](), {}
-    for name, call in contenders.items():
-        seconds(call, 3)
-        torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-3, msg=f"{name} is wrong")
-        counts[name] = max(1, int(0.02 / seconds(call, 3)))
-    times = [{n: seconds(call, counts[n]) for n, call in contenders.items()} for _ in range(rounds)]
-    cells = [f"eager {statistics.median(t['eager'] for t in times) * 1e6:,.0f} us"]
-    for name in list(contenders)[1:]:
-        cells.append(f"{name} {statistics.median(t['eager'] / t[name] for t in times):.2f}x")
-    print(f"{title}: {', '.join(cells)}", flush=True)
 
 
 def compiled(model: nn.Module, args: argparse.Namespace) -> dict[str, Any]:
@@ -67,6 +36,8 @@ def compiled(model: nn.Module, args: argparse.Namespace) -> dict[str, Any]:
         found["cudagraphs"] = torch.compile(model, backend="cudagraphs")
     if args.inductor:
         found["Inductor"] = torch.compile(model)
+    if args.inductor and args.device == "cuda":
+        found["reduce-overhead"] = torch.compile(model, mode="reduce-overhead")
     return found
 
 
@@ -80,6 +51,18 @@ def scripted(model: nn.Module, example: Tensor) -> dict[str, Any]:
     return {"jit.freeze": frozen, "Static Runtime": static}
 
 
+def onnx_runtime(model: nn.Module, example: Tensor) -> Callable[[], Any]:
+    """On one thread, with all its graph optimizations, from NumPy to NumPy."""
+    import onnxruntime
+
+    program: Any = torch.onnx.export(model, (example,), input_names=["x"], verbose=False)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = settings.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), settings)
+    inputs = {"x": example.numpy()}
+    return lambda: session.run(None, inputs)[0]
+
+
 @torch.no_grad()
 def inference(name: str, args: argparse.Namespace) -> None:
     model, example = build(name, args.device)
@@ -89,7 +72,10 @@ def inference(name: str, args: argparse.Namespace) -> None:
             captured = npugraph_backend.capture(model, example, options={option: value})
             found[f"capture({option}={value})"] = captured
     found |= scripted(model, example)
-    race(f"inference, {name}", {n: partial(f, example) for n, f in found.items()}, args.device)
+    calls: dict[str, Callable[[], Any]] = {n: partial(f, example) for n, f in found.items()}
+    if args.device == "cpu":
+        calls["ONNX Runtime"] = onnx_runtime(model, example)
+    race(f"inference, {name}", calls, args.device)
 
 
 def training(name: str, args: argparse.Namespace) -> None:
@@ -169,11 +155,11 @@ def build_loop() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
-    parser.add_argument("--models", default=",".join(NAMES))
+    parser.add_argument("--models", help="By default all in inference, and else the small ones.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-inductor", dest="inductor", action="store_false")
     args = parser.parse_args()
-    parts, models = args.parts or PARTS, args.models.split(",")
+    parts, models = args.parts or PARTS, args.models.split(",") if args.models else []
     if unknown := {*parts} - {*PARTS} | {*models} - {*NAMES}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
@@ -185,7 +171,7 @@ def main() -> None:
             cost = in_new_process("build_loop()", empty_cache="NPUGRAPH_CACHE_DIR")
             print(f"one-off build of the C++ loop: {cost:.0f} CPU-s")
         else:
-            for name in models:
+            for name in models or (NAMES if part == "inference" else SMALL):
                 each[part](name, args)
 
 

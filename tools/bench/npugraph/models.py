@@ -1,4 +1,4 @@
-"""Small models, whose time in eager goes mostly to launching operators. All at batch 1."""
+"""The benchmark's models, all at batch 1."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-NAMES = ("mlp", "lstm", "gpt2", "bert")
+# The time of these in eager goes mostly to launching operators.
+SMALL = ("mlp", "lstm", "gpt2", "bert")
+NAMES = (*SMALL, "minilm", "mobilenet")
 
 
 class Recurrent(nn.Module):
@@ -39,10 +41,26 @@ def build(name: str, device: str = "cpu") -> tuple[nn.Module, Tensor]:
         example = torch.randn(1, 64)
     elif name == "lstm":
         model, example = Recurrent(), torch.randn(16, 1, 32)
+    elif name == "mobilenet":
+        model, example = _mobilenet(), torch.randn(1, 3, 96, 96)
     else:
         model = FirstOutput(_transformer(name))
         example = torch.randint(1000, (1, 128 if name == "distilgpt2" else 16))
     return model.eval().to(device), example.to(device)
+
+
+def _mobilenet() -> nn.Module:
+    import transformers as hf
+
+    config = hf.MobileNetV2Config(depth_multiplier=0.35, tf_padding=False, num_labels=1000)
+    model = FirstOutput(hf.MobileNetV2ForImageClassification(config))
+    # With its first statistics every output is zero, and any contender would pass as right.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 96, 96))
+    return model
 
 
 def _transformer(name: str) -> Any:
@@ -50,6 +68,10 @@ def _transformer(name: str) -> Any:
 
     if name == "distilgpt2":
         return hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    if name == "minilm":
+        return hf.AutoModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
+        )
     sizes = {"num_hidden_layers": 4, "hidden_size": 128, "num_attention_heads": 4}
     if name == "bert":
         config = hf.BertConfig(**sizes, intermediate_size=512, vocab_size=1000)
