@@ -9,8 +9,9 @@ from torch._dynamo.repro.aoti import dump_to_minify
 
 import aoti_minifier
 from aoti_minifier import InputError
+from aoti_minifier._case.case import Setup
 from aoti_minifier._input.open import open_source
-from aoti_minifier._input.settings import Setup, parse_settings, with_settings
+from aoti_minifier._input.settings import parse_settings, with_settings
 from aoti_minifier._torch import loading, settings
 
 

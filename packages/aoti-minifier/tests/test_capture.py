@@ -21,14 +21,14 @@ def test_a_failure_is_saved_with_its_settings_and_raised(mlp, tmp_path, capsys, 
         raise ZeroDivisionError("the original")
 
     out, settings = tmp_path / "my cases", {"max_fusion_size": 7}
-    monkeypatch.setattr("aoti_minifier._torch.hooks.stock_compile", lambda p, **_: refuse(p))
+    monkeypatch.setattr("aoti_minifier._torch.hooks.original_compile", lambda p, **_: refuse(p))
     with torch._inductor.config.patch({"cpp.simdlen": 1}), pytest.raises(ZeroDivisionError):
         aoti_minifier.compile_and_package(
             mlp({}), inductor_configs=settings, out=out, repro_level=level
         )
     folder = out / "aoti-1"
     assert read_saved(folder).case.setup.settings == {"cpp.simdlen": "1", "max_fusion_size": "7"}
-    command = shlex.split(capsys.readouterr().err.splitlines()[-1].partition("go on with: ")[2])
+    command = shlex.split(capsys.readouterr().err.splitlines()[-1].partition("continue with: ")[2])
     expected = ["aoti-minifier", "minify", str(folder), "-o", f"{folder}-minified"]
     assert command == (["python", str(folder / "repro.py")] if level == 1 else expected)
     assert aoti_minifier.get_args(out)[0][0].shape == (8, 16)
@@ -67,7 +67,7 @@ def test_watch_saves_a_program_that_crashes(cli):
     arguments = "-o", "cases", "--repro-level", 3, "a b.py", "-o", "--force"
     watched = cli("watch", *arguments, code=-signal.SIGSEGV)
     assert watched.out == "['-o', '--force']\n"
-    assert "if this crashes, go on with: aoti-minifier minify" in watched.err
+    assert "if this crashes, continue with: aoti-minifier minify" in watched.err
     assert (cli.cwd / "cases/aoti-1/data/program.pt2").exists()
     assert "--force" in cli("watch", *arguments, code=2).err
 
@@ -92,7 +92,7 @@ def test_watch_catches_a_backward_graph_and_minify_shrinks_it(cli):
     (cli.cwd / "train.py").write_text(textwrap.dedent(script))
     watched = cli("watch", "-o", "cases", "train.py", code=1)
     assert "CppCompileError" in watched.err
-    command = shlex.split(watched.err.splitlines()[-1].partition("go on with: ")[2])
+    command = shlex.split(watched.err.splitlines()[-1].partition("continue with: ")[2])
     assert command[2].endswith("cases/backward-1")
     result = json.loads(cli(*command[1:], "--json").out)
     assert (result["failure"]["kind"], result["ops"]) == ("compile", ["aten.relu.default"])

@@ -1,6 +1,6 @@
 import pytest
 
-from aoti_minifier._case.failure import from_death, from_report, signature
+from aoti_minifier._case.failure import Report, from_death, from_report, signature
 
 
 @pytest.mark.parametrize(
@@ -32,11 +32,11 @@ def test_different_errors_stay_different(one, other):
 
 
 def test_the_printed_error_replaces_one_that_says_nothing():
-    report = {"kind": "runtime", "stage": "run", "message": "run_func_(x) API call failed at y"}
+    report = Report("runtime", "run", "run_func_(x) API call failed at y")
     assert from_report(report, "Error: index out of bounds\n").message == "index out of bounds"
 
 
-def test_two_aborts_are_told_apart_by_their_last_words():
+def test_two_aborts_are_told_apart_by_their_messages():
     one, other = (from_death("SIGABRT", "run", f"  what():  {text}\n") for text in ("a", "b"))
     assert one.message == "SIGABRT: a"
     assert not one.same_as(other)

@@ -181,7 +181,7 @@ def test_tied_weights_are_stored_once(bench):
     assert shapes.count((8, 8)) == 1
 
 
-def test_a_branch_can_be_inlined_or_thinned(bench):
+def test_a_branch_can_be_inlined_or_reduced(bench):
     work = bench("cond")
     taken, other = edits.inlined(work.graph)
     x = work.program.example_inputs[0][0]
@@ -189,7 +189,7 @@ def test_a_branch_can_be_inlined_or_thinned(bench):
     torch.testing.assert_close(work.run(other), [x.cos() * 2])
     lacking = {
         frozenset({n.op for n in walk(work.graph.nodes)} - {n.op for n in walk(g.nodes)}): g
-        for g in edits.thinned_bodies(work.graph)
+        for g in edits.reduced_bodies(work.graph)
     }
     without_sin = lacking[frozenset({"aten.sin.default"})]
     torch.testing.assert_close(work.run(without_sin), [x.relu().exp() * 2])
@@ -209,7 +209,7 @@ def test_a_size_shrinks_in_inputs_and_shape_arguments_together(bench):
 
 def test_plain_spellings_export_the_same_graph(bench):
     work = bench("odd_constants")
-    plain = final_program.respell(work.graph, work.export)
+    plain = final_program.with_public_calls(work.graph, work.export)
     text = "\n".join(forward_source(plain))
     assert "torch.sort(" in text
     assert text.count("torch.ops") < len(plain.nodes) / 2

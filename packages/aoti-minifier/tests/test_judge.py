@@ -24,7 +24,7 @@ def causes(model, x, compiled):
     with torch.no_grad():
         judge = harness.Judge(program)
         results = harness.run_compiled(compiled, program, judge.eager.calls)
-        return {name: cause for name, cause, _ in judge.faults(results)}
+        return {mismatch.name: mismatch.cause for mismatch in judge.mismatches(results)}
 
 
 def changed(tensor, value):
@@ -154,7 +154,7 @@ def test_another_order_of_a_sum_that_cancels_is_no_failure():
     assert not causes(torch.sum, x, lambda x: x.cumsum(0).float()[4999] + x[5000:].flip(0).sum())
 
 
-def test_random_outputs_are_let_be_and_the_others_are_not():
+def test_random_outputs_are_not_compared_but_the_others_are():
     def model(x):
         noisy = x.clone()
         noisy[0].uniform_()
@@ -167,7 +167,7 @@ def test_random_outputs_are_let_be_and_the_others_are_not():
     assert causes(model, x, lambda x: (x.sum() * torch.nan, *model(x)[1:])) == {"output 0": "nan"}
 
 
-def test_uninitialised_memory_is_let_be():
+def test_uninitialised_memory_is_not_compared():
     def model(x):
         out = torch.empty(2, 9)
         out[0] = x

@@ -32,7 +32,7 @@ class Stateful(nn.Module):
         return {"y": (hidden * scale).to(torch.float64)}
 
 
-def test_wrong_values_in_a_stateful_model_side_by_side(tmp_path):
+def test_wrong_values_in_a_stateful_model_in_parallel(tmp_path):
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(
         Stateful(),
@@ -71,7 +71,7 @@ def test_a_crash_after_ctrl_c_and_a_kill(cli, save_faulty, faulty_ops):
     assert result_in(out)["status"] == "unfinished"
     assert "faulty.misbehave" in (out / "repro.py").read_text()
 
-    assert "going on from the checkpoint" in cli(*command).err
+    assert "resuming from the checkpoint" in cli(*command).err
     assert result_in(out)["failure"]["kind"] == "crash"
     assert result_in(out)["ops"] == ["faulty.misbehave.default"]
     moved = shutil.move(out, cli.cwd / "some where's")
@@ -88,7 +88,7 @@ def test_a_hidden_failure_is_saved_too_and_a_needless_import_goes(cli, mlp):
         "needless" in (cli.cwd / "out" / f).read_text() for f in ("repro.py", "issue.md")
     )
     assert result_in(cli.cwd / "out")["ops"] == ["aten.relu.default"]
-    assert "Also met, in out/others/1-accuracy: accuracy failure" in printed
+    assert "Another failure is saved in out/others/1-accuracy: accuracy failure" in printed
     assert "log1p" in (cli.cwd / "out/others/1-accuracy/repro.py").read_text()
 
 
@@ -121,9 +121,9 @@ def test_a_failure_that_will_not_repeat(cli, save_faulty, faulty_ops):
 
 
 @pytest.mark.slow
-def test_a_failure_that_comes_and_goes(cli, save_faulty, faulty_ops):
+def test_a_flaky_failure(cli, save_faulty, faulty_ops):
     arguments = save_faulty("sometimes"), "--import", faulty_ops.__file__
-    assert "comes and goes" in cli("minify", *arguments, "-o", "out").out
+    assert "is flaky" in cli("minify", *arguments, "-o", "out").out
     assert result_in(cli.cwd / "out")["ops"] == ["faulty.misbehave.default"]
 
 

@@ -11,7 +11,8 @@ from aoti_minifier import MinifierError
 from aoti_minifier._case.case import Case, Setup
 from aoti_minifier._case.failure import Failure
 from aoti_minifier._case.graph import Graph, Node, Ref, Tensor, uses
-from aoti_minifier._queries.runner import Answer
+from aoti_minifier._case.job import Build
+from aoti_minifier._queries.answer import Answer
 from aoti_minifier._search import edits, passes
 from aoti_minifier._search.oracle import Oracle, UnrepeatableError
 
@@ -19,7 +20,7 @@ FAULT = Failure("runtime", "run", "the fault", "the fault")
 OTHER = Failure("runtime", "run", "another", "another")
 
 
-class FakeLab:
+class FakeRunner:
     def __init__(self, judge, jobs=1):
         self.judge, self.jobs = judge, jobs
         self.cases, self.notes = [], []
@@ -53,8 +54,8 @@ def names(case):
 
 
 def search(graph, judge, jobs=1, granularity=None, setup=None, **options):
-    lab = FakeLab(judge, jobs)
-    oracle = Oracle(lab, Case(setup or Setup(), graph), FAULT, "light", **options)
+    runner = FakeRunner(judge, jobs)
+    oracle = Oracle(runner, Case(setup or Setup(), graph), FAULT, Build.FAST, **options)
     passes.minimise(oracle, granularity)
     return oracle
 
@@ -83,7 +84,7 @@ def test_operators_far_apart_stay_connected(first, last, seed):
     oracle = search(graph_of(60, seed), judge)
     assert [node.name for node in oracle.graph.nodes] == [f"n{first}", f"n{last}"]
     assert f"n{first}" in uses(oracle.graph.nodes[1])
-    assert len(oracle.lab.cases) < 70
+    assert len(oracle.runner.cases) < 70
 
 
 @settings(max_examples=25)
@@ -101,7 +102,7 @@ def test_no_single_operator_can_go_even_if_the_fault_is_erratic(seed):
 def test_ten_times_the_operators_take_less_than_twice_the_queries():
     def queries(size):
         culprits = {f"n{size // 2 + i}" for i in (0, 1, 3)}
-        return len(search(graph_of(size), lambda case: culprits <= names(case)).lab.cases)
+        return len(search(graph_of(size), lambda case: culprits <= names(case)).runner.cases)
 
     assert queries(2000) < 2 * queries(200)
 
@@ -137,7 +138,7 @@ def test_max_granularity_limits_each_step():
     assert max(a - b for a, b in itertools.pairwise(sizes)) == 4
 
 
-@pytest.mark.parametrize("trait", passes.PLAINER)
+@pytest.mark.parametrize("trait", passes.SIMPLIFICATIONS)
 def test_keeps_the_one_trait_of_an_input_that_the_fault_needs(trait):
     more = {"role": "buffer"} if trait == "weights" else {"symbols": ("s0", "")}
     x = Tensor("float32", (2, 2), stride=(1, 2), file="x.pt", **more)
@@ -160,11 +161,11 @@ def test_shapes_and_settings_shrink_as_far_as_the_fault_allows():
     assert oracle.best.setup.settings == {"c": "1"}
 
 
-def test_a_failure_that_comes_and_goes_is_said_and_still_shrunk():
+def test_a_flaky_failure_is_reported_and_still_shrunk():
     turns = itertools.count()
     oracle = search(graph_of(30), lambda case: "n7" in names(case) and next(turns) % 2 == 0)
     assert oracle.intermittent
-    assert "comes and goes" in oracle.lab.notes[0]
+    assert "is flaky" in oracle.runner.notes[0]
     assert names(oracle.best) == {"n7"}
 
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from aoti_minifier._case.job import Build
 from aoti_minifier._input.open import open_source
-from aoti_minifier._queries.runner import Lab
+from aoti_minifier._queries.runner import QueryRunner
 
 from . import cases, healthy
 from .cases import Case
@@ -36,9 +37,9 @@ class Bench:
             empty.mkdir(parents=True, exist_ok=True)
             case = cases.CASES["mlp_accuracy"]
             command = self.minify_command(self.save("warm", case), case)
-            self.tell({"case": "cold cache", **measure(command, work / "warm", empty)})
+            self.report({"case": "cold cache", **measure(command, work / "warm", empty)})
 
-    def tell(self, row: Row) -> None:
+    def report(self, row: Row) -> None:
         line = json.dumps({k: round(v, 2) if isinstance(v, float) else v for k, v in row.items()})
         print(line, flush=True)
         with (self.work / "results.jsonl").open("a") as results:
@@ -97,9 +98,9 @@ class Bench:
         ops = [str(node.target) for node in nodes if node.op == "call_function"]
         return row | {"queries": int(made[1]), "ops": ops}
 
-    def stock(self, name: str, case: Case) -> Row:
+    def standard_compile(self, name: str, case: Case) -> Row:
         command = [*PEER, "compile", self.save(name, case)]
-        cost = measure(command, self.work / f"{name}-stock", self.cache, memory=True)
+        cost = measure(command, self.work / f"{name}-standard", self.cache, memory=True)
         return {"case": name, "tool": "one stock compile", **cost}
 
     def cases(self, names: list[str], beside: list[str]) -> Iterator[Row]:
@@ -114,23 +115,23 @@ class Bench:
             yield {"large_cases": len(ratios), "cpu_ratio": statistics.geometric_mean(ratios)}
 
     def depth(self) -> Iterator[Row]:
-        yield self.stock("baseline", Case(cases.mlp, "", ()))
+        yield self.standard_compile("baseline", Case(cases.mlp, "", ()))
         for name, case in cases.DEEP.items():
-            yield self.stock(name, case)
+            yield self.standard_compile(name, case)
             yield self.ours(name, case, memory=True)
 
     def distilgpt2(self) -> Iterator[Row]:
-        yield self.stock("distilgpt2", cases.DISTILGPT2)
+        yield self.standard_compile("distilgpt2", cases.DISTILGPT2)
         yield self.ours("distilgpt2", cases.DISTILGPT2, memory=True)
 
     def healthy(self) -> Iterator[Row]:
-        """The first query of `minify`: stock kernels and the judge, with the light wrapper."""
-        with open_source(cases.mlp()) as first, Lab(first) as lab:
+        """The first query of `minify`: the usual kernels and the judge, on the fast build."""
+        with open_source(cases.mlp()) as first, QueryRunner(first) as runner:
             for dtype, name in product((torch.bfloat16, torch.float32), healthy.MODELS):
                 torch.manual_seed(0)
                 with open_source(healthy.build(name, dtype)) as source:
-                    lab.add_files(source.files)
-                    answer = lab.ask(source.case, "light")
+                    runner.store.add(source.files)
+                    answer = runner.ask(source.case, Build.FAST)
                 failure = str(answer.failure or answer.invalid) or None
                 yield {"case": name, "dtype": str(dtype), "failure": failure}
 
@@ -148,7 +149,7 @@ def main() -> None:
     for section in args.sections:
         options = (args.cases, args.beside) if section == "cases" else ()
         for row in getattr(bench, section)(*options):
-            bench.tell(row)
+            bench.report(row)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Ten small models that Inductor compiles rightly, with random weights."""
+"""Ten small models that Inductor compiles correctly, with random weights."""
 
 from __future__ import annotations
 

@@ -17,8 +17,7 @@ import typer
 from msgspec.structs import replace
 
 from ._case.failure import Failure
-from ._case.formats import FORMAT, Result, read_saved
-from ._case.script import forward_source
+from ._case.formats import FORMAT
 from ._commands.inspect import Divergence, find_divergence, run_case
 from ._commands.minify import minify as minify_case
 from ._commands.watch import watch_script
@@ -28,15 +27,14 @@ from ._common.files import write_atomic
 from ._errors import InputError, MinifierError
 from ._input.open import Source, open_source
 from ._input.settings import parse_settings
-from ._output.folder import ISSUE, REPRO, WORKAROUNDS
-from ._output.issue import count, effort, needs_lines
+from ._output.folder import WORKAROUNDS
 from ._output.progress import Progress
+from ._output.summary import effort, result_summary
 from ._queries import remote
-from ._queries.runner import TIMEOUT, Lab
+from ._queries.runner import TIMEOUT, QueryRunner
 
-OWN_FAULT, INTERRUPTED = 5, 130
+INTERNAL_ERROR, INTERRUPTED = 5, 130
 EXIT_CODES = {"minified": 0, "no_failure": 1, "budget_spent": 3, "unrepeatable": 4}
-SHOWN_LINES = 30
 
 app = new_app("aoti-minifier", "From a model that AOTInductor fails on to a repro of a few lines.")
 
@@ -69,10 +67,14 @@ CheckStr = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Count only failures whose text contains this.")
 ]
 Accuracy = Annotated[bool, typer.Option(help="Compare the results with eager.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="For one compile, load or run.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="The time limit for one compile, load or run.")
+]
 Memory = Annotated[
     float | None,
-    typer.Option("--memory", metavar="GIB", help="For one query; 80% of all by default."),
+    typer.Option(
+        "--memory", metavar="GIB", help="The memory limit for one query. The default is 80% of all."
+    ),
 ]
 
 
@@ -93,7 +95,8 @@ def minify(
     timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     jobs: Annotated[
-        int | None, typer.Option("-j", "--jobs", metavar="N", help="Queries side by side.")
+        int | None,
+        typer.Option("-j", "--jobs", metavar="N", help="How many queries run in parallel."),
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run queries on a Dask cluster.")
@@ -105,7 +108,7 @@ def minify(
         bool, typer.Option(help="Store all eager values, or compute them as needed.")
     ] = True,
     tries: Annotated[
-        int, typer.Option(metavar="N", help="Runs of each candidate, for a rare failure.")
+        int, typer.Option(metavar="N", help="How often each candidate runs, for a flaky failure.")
     ] = 1,
     max_granularity: Annotated[
         int | None, typer.Option(metavar="N", help="The most operators that one step removes.")
@@ -118,17 +121,17 @@ def minify(
         ExportMode, typer.Option(help="How candidates are exported.")
     ] = ExportMode.python,
     skip_export_error: Annotated[
-        bool, typer.Option(help="Pass over candidates that do not export.")
+        bool, typer.Option(help="Skip candidates that do not export.")
     ] = True,
 ) -> None:
-    """Shrink a failing program to the operators at fault. Run it again to go on after a stop.
+    """Shrink a failing program to the operators at fault. Run it again to resume after a stop.
 
     Exit codes: 0 minified, 1 no failure, 2 bad input, 3 budget spent, 4 the failure does not
-    repeat, 5 a fault of the minifier.
+    repeat, 5 an internal error.
     """
     with ExitStack() as stack:
         executor, threads = (
-            stack.enter_context(remote.cluster(scheduler)) if scheduler else (None, 1)
+            stack.enter_context(remote.dask_cluster(scheduler)) if scheduler else (None, 1)
         )
         result = minify_case(
             case,
@@ -152,32 +155,8 @@ def minify(
             save_intermediates=save_intermediates,
             force=force,
         )
-    print(_json(result) if json else "\n".join(_summary(result, out)))
+    print(_json(result) if json else "\n".join(result_summary(result, out)))
     raise typer.Exit(EXIT_CODES[result.status])
-
-
-def _summary(result: Result, out: Path) -> Iterator[str]:
-    repro, size = out / REPRO, count(len(result.ops), "operator")
-    if result.status == "no_failure":
-        yield from result.notes or ["The program does not fail: it compiles, runs and is right."]
-    elif result.status == "unrepeatable":
-        yield f"The failure does not repeat: {result.failure}"
-        yield f"The last case that failed is {repro}. For a rare failure, raise --tries."
-    elif result.status == "budget_spent":
-        best = f"The best repro so far has {size}: {repro}. " if result.failure else ""
-        yield f"The budget is spent. {best}Run the same command to go on."
-    else:
-        effort = f"{count(result.queries, 'query')} and {result.seconds:.0f} s"
-        yield f"Minified from {result.original_ops} to {size} in {effort}."
-        yield f"{result.failure}\n"
-        graph = read_saved(out).case.graph
-        lines = forward_source(graph) if graph else []
-        yield from (f"    {line}" for line in lines[:SHOWN_LINES])
-        yield "    ...\n" if lines[SHOWN_LINES:] else ""
-        yield from needs_lines(result)
-        yield from (f"Also met, in {out / k}: {v}" for k, v in result.other_failures.items())
-        yield from (f"Note: {note}" for note in result.notes)
-        yield f"Confirmed on a stock build: {repro}. For a bug report: {out / ISSUE}"
 
 
 @contextmanager
@@ -188,17 +167,19 @@ def _opened(
     target: Compiler | None = None,
     timeout: float = TIMEOUT,
     memory: float | None = None,
+    *,
+    accuracy: bool = True,
     progress: Progress | None = None,
-) -> Iterator[tuple[Source, Lab]]:
+) -> Iterator[tuple[Source, QueryRunner]]:
     settings = parse_settings(config or (), imports or ())
     name, started = target.value if target else None, time.monotonic()
     progress = progress or Progress(shown=True)
     with (
         open_source(case, settings=settings, imports=imports or (), target=name) as source,
-        Lab(source, timeout=timeout, memory_gb=memory) as lab,
-        progress.live(lambda: effort(lab.queries, time.monotonic() - started)),
+        QueryRunner(source, accuracy=accuracy, timeout=timeout, memory_gb=memory) as runner,
+        progress.live(lambda: effort(runner.queries, time.monotonic() - started)),
     ):
-        yield source, lab
+        yield source, runner
 
 
 @app.command()
@@ -216,10 +197,10 @@ def run(
     memory: Memory = None,
     json: Json = False,
 ) -> None:
-    """Say whether and how a case fails on a stock build. Exits with 1 if it does."""
-    with _opened(case, config, imports, target, timeout, memory) as (source, lab):
-        lab.accuracy = accuracy
-        failure = run_case(source, lab)
+    """Say whether and how a case fails on a standard build. Exits with 1 if it does."""
+    opened = _opened(case, config, imports, target, timeout, memory, accuracy=accuracy)
+    with opened as (source, runner):
+        failure = run_case(source, runner)
     wanted = check_str or source.check_str
     fails = failure is not None and (wanted is None or failure.contains(wanted))
     if json:
@@ -234,18 +215,18 @@ def run(
 @app.command("get-args")
 def get_args(case: CaseArgument, imports: Imports = None, json: Json = False) -> None:
     """List the inputs of a case. In code, aoti_minifier.get_args(CASE) loads them."""
-    with _opened(case, None, imports) as (source, lab):
-        inputs = lab.call("inputs", source.case)
+    with _opened(case, None, imports) as (source, runner):
+        inputs = runner.inputs(source.case)
     if json:
         print(_json({"format": FORMAT, "inputs": inputs}))
         return
     for item in inputs:
-        if "value" in item:
-            print(f"{item['name']} = {item['value']}")
+        if item.value is not None:
+            print(f"{item.name} = {item.value}")
         else:
-            dynamic = f", dynamic dimensions {item['dynamic']}" if item["dynamic"] else ""
-            layout = f"{item['shape']} on {item['device']}, stride {item['stride']}"
-            print(f"{item['name']}: {item['dtype']} {layout}{dynamic}")
+            dynamic = f", dynamic dimensions {item.dynamic}" if item.dynamic else ""
+            layout = f"{item.shape} on {item.device}, stride {item.stride}"
+            print(f"{item.name}: {item.dtype} {layout}{dynamic}")
 
 
 @app.command()
@@ -258,19 +239,19 @@ def analyze(
     memory: Memory = None,
     json: Json = False,
 ) -> None:
-    """Show the first node at which compiled and eager values part. Exits with 1 if none does."""
-    with _opened(case, config, imports, target, timeout, memory) as (source, lab):
-        found = find_divergence(source, lab)
+    """Show the first node at which compiled and eager values diverge. Exits with 1 if none does."""
+    with _opened(case, config, imports, target, timeout, memory) as (source, runner):
+        found = find_divergence(source, runner)
     first = found if isinstance(found, Divergence) else None
     if json:
         failure = found if isinstance(found, Failure) else None
         print(_json({"format": FORMAT, "first": first, "failure": failure}))
     elif first:
-        print(f"The values part at node {first.position} of {first.operators}:")
+        print(f"The values diverge at node {first.position} of {first.operators}:")
         print(f"    {first.node} = {first.op}\n    {first.source or 'no source line is known'}")
         print(f"It {first.message}.")
         if first.fused:
-            print("It is right when every value is stored: the fault needs a fusion or a pattern.")
+            print("It is correct if every value is stored: the fault needs a fusion or a pattern.")
     else:
         print(f"There are no values to compare: {found}" if found else "The values agree.")
     raise typer.Exit(0 if first else 1)
@@ -292,13 +273,13 @@ def workaround(
     Exits with 1 if there is none.
     """
     progress = Progress(shown=True)
-    with _opened(out, None, None, None, timeout, memory, progress) as (small, lab):
+    with _opened(out, None, None, None, timeout, memory, progress=progress) as (small, runner):
         if small.saved is None or small.saved.search is None or small.saved.failure is None:
             raise InputError(f"{out} holds no result; run `aoti-minifier minify` first")
         with open_source(model or original_path(out, small.saved.search)) as original:
-            lab.add_files(original.files)
+            runner.store.add(original.files)
             whole = replace(original.case, setup=small.saved.search.setup)
-            found = find_workarounds(lab, small.saved, whole, progress)
+            found = find_workarounds(runner, small.saved, whole, progress)
     report = _json({"format": FORMAT, "workarounds": found})
     write_atomic((small.path or out) / WORKAROUNDS, report + "\n")
     print(report if json else "\n".join(workaround_summary(found)))
@@ -340,5 +321,5 @@ def main() -> None:
         sys.exit(INTERRUPTED)
     except Exception as error:
         details = str(error) if isinstance(error, MinifierError) else traceback.format_exc()
-        print(f"error: a fault of the minifier itself: {details}", file=sys.stderr)
-        sys.exit(OWN_FAULT)
+        print(f"error: an internal error of the minifier: {details}", file=sys.stderr)
+        sys.exit(INTERNAL_ERROR)

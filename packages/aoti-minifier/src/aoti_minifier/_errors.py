@@ -8,7 +8,7 @@ class InputError(ValueError):
 
 
 class MinifierError(RuntimeError):
-    """A fault of the minifier itself."""
+    """An internal error of the minifier, or a program that it cannot shrink."""
 
 
 class BudgetSpentError(Exception):

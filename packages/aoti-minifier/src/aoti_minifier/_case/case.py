@@ -21,6 +21,7 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     paths: tuple[str, ...] = ()  # folders in which the imports are found
     statements: tuple[str, ...] = ()  # what else is set before the compile
     strict: bool = False  # export through Dynamo
+    import_files: dict[str, str] = {}  # the path of each import that was given as a `.py` file
 
 
 class Case(Struct, frozen=True):

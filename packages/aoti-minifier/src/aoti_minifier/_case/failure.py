@@ -29,7 +29,28 @@ class Failure(Struct, frozen=True):
         return f"{self.kind} failure ({self.stage}): {self.message}"
 
 
-# In order: what differs between two graphs with the same fault, and what stands in for it.
+class Mismatch(Struct, frozen=True):
+    """One result that differs from eager's. It is decoded from the harness's class of this name."""
+
+    role: Literal["output", "input"]
+    index: int | None  # None if the number of outputs is wrong
+    call: int  # counted from 0
+    cause: str
+    message: str
+
+
+class Report(Struct, frozen=True):
+    """What went wrong in a query. It is decoded from the harness's class of this name."""
+
+    kind: Literal["invalid", "compile", "runtime", "accuracy"]
+    stage: str
+    message: str
+    cause: str = ""
+    details: str = ""
+    mismatches: list[Mismatch] = []  # the harness in an older folder does not list them
+
+
+# In order: what differs between two graphs with the same fault, and what replaces it.
 _CHANGING = [
     (r"\(.*\) API call failed at .*", " failed"),
     (r"(?:/[^/\s:'\"]+){2,}", "<path>"),
@@ -52,23 +73,22 @@ def signature(text: str) -> str:
     return text.strip()[:300]
 
 
-def from_report(report: dict[str, str], log: str) -> Failure:
+def from_report(report: Report, log: str) -> Failure:
     """The failure that the harness reported, in a process that wrote `log`."""
-    kind, stage, message = report["kind"], report["stage"], report["message"]
-    details = report.get("details", "")
+    kind, stage, message, details = report.kind, report.stage, report.message, report.details
     if kind == "accuracy":
-        return Failure("accuracy", stage, report["cause"], message, details)
+        return Failure("accuracy", stage, report.cause, message, details)
     if kind == "runtime":
         # AOTInductor's C interface may print the real error, and raise one that says little.
         for pattern in (r"Exception in aoti_torch: (.+)", r"^Error: (.+)"):
             if "API call failed" in message and (found := re.search(pattern, log, re.MULTILINE)):
                 message = found[1]
         return Failure("runtime", stage, signature(message), message, f"{log}{details}")
-    return Failure("compile", stage, f"{report['cause']}: {signature(message)}", message, details)
+    return Failure("compile", stage, f"{report.cause}: {signature(message)}", message, details)
 
 
 def from_death(cause: str, stage: str, log: str) -> Failure:
-    """The failure of a process that died in `stage`, with its last words if it had any."""
-    last_words = re.findall(r"what\(\):\s*(.+)|(Assertion .+ failed)", log)
-    message = ": ".join([cause, *filter(None, last_words[0])]) if last_words else cause
+    """The failure of a process that died in `stage`, with its abort message if it printed one."""
+    printed = re.findall(r"what\(\):\s*(.+)|(Assertion .+ failed)", log)
+    message = ": ".join([cause, *filter(None, printed[0])]) if printed else cause
     return Failure("crash", stage, signature(message), message, log)

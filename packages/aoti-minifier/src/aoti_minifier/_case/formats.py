@@ -1,4 +1,4 @@
-"""The stored formats: `result.json` for people and programs, `case.json` for going on."""
+"""The stored formats: `result.json` for people and programs, `case.json` for resuming."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Result(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
 
 
-class Search(Struct, frozen=True):
+class SearchState(Struct, frozen=True):
     """What a search started from and where it stands."""
 
     fingerprint: str
@@ -53,7 +53,7 @@ class Saved(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     case: Case
     failure: Failure | None = None
-    search: Search | None = None
+    search: SearchState | None = None
 
 
 class _Version(Struct):

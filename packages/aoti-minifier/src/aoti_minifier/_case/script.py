@@ -40,6 +40,22 @@ _LOAD = f"""\
 def load(name):
     return torch.load(Path(__file__).parent / "{DATA}" / name, mmap=True, weights_only=True)"""
 
+# A repro needs only torch, so it cannot call this package's loader.
+_IMPORT_FILE = '''\
+def import_file(path):
+    """Load this file, or a copy beside this script, and never another module of its name."""
+    file = Path(path) if Path(path).exists() else Path(__file__).with_name(Path(path).name)
+    if not file.exists():
+        raise ImportError(f"{path} is missing; put a copy of it beside this script")
+    if file.stem not in sys.modules:
+        sys.path.insert(0, str(file.parent))
+        spec = importlib.util.spec_from_file_location(file.stem, file)
+        sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[file.stem])
+    loaded = getattr(sys.modules[file.stem], "__file__", None)
+    if not loaded or not file.samefile(loaded):
+        raise ImportError(f"cannot import {file}: {sys.modules[file.stem]} has its name")'''
+
 
 def repro_source(case: Case, heading: str = "", limits: dict[str, float] | None = None) -> str:
     """The whole file. `limits` are the seconds after which a stage counts as hanging."""
@@ -91,18 +107,23 @@ def _header(setup: Setup, text: str) -> str:
         *(f"os.environ.setdefault({quote(k)}, {quote(v)})" for k, v in setup.environment.items()),
         *(f"sys.path.append({quote(path)})" for path in setup.paths),
     ]
-    everything = "\n".join([*before, *setup.statements, text])
+    loader = [f"\n{_IMPORT_FILE}\n"] if setup.import_files else []
+    everything = "\n".join([*loader, *before, *setup.statements, text])
     standard = [
         f"import {name}"
-        for name in ("math", "operator", "os", "pickle", "sys")
+        for name in ("importlib.util", "math", "operator", "os", "pickle", "sys")
         if _calls(everything, name + ".")
     ]
-    if "Path(" in text:
+    if loader or "Path(" in text:
         standard.append("from pathlib import Path")
-    modules = ["torch", *setup.imports]
+    modules = ["import torch"]
+    for name in setup.imports:
+        if name in setup.import_files:
+            modules.append(f"import_file({quote(setup.import_files[name])})")
+        modules.append(f"import {name}")
     if "torch.ops.prims." in text or "torch.ops.inductor." in text:
-        modules.append("torch._inductor.lowering")  # registers Inductor's own operators
-    groups = [standard, before, [f"import {name}" for name in modules], list(setup.statements)]
+        modules.append("import torch._inductor.lowering")  # registers Inductor's own operators
+    groups = [standard, loader, before, modules, list(setup.statements)]
     return "\n\n".join("\n".join(group) for group in groups if group)
 
 

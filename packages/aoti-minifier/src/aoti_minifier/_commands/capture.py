@@ -36,7 +36,7 @@ def compile_and_package(
     """`torch._inductor.aoti_compile_and_package`, which saves the case in `out` if it fails.
 
     The package is also loaded and run once, on copies of the example inputs. On a failure the
-    command to go on with is printed, and the original error is raised. `repro_level` is torch's:
+    next command to run is printed, and the original error is raised. `repro_level` is torch's:
 
     1. only save a repro, and print how to run it;
     2. print how to minify it;
@@ -50,7 +50,7 @@ def compile_and_package(
 
     def compile_it() -> str:
         configs = dict(settings)  # torch adds to the dictionary that it is given
-        path: str = hooks.stock_compile(
+        path: str = hooks.original_compile(
             exported_program, *args, package_path=package_path, inductor_configs=configs
         )
         return path
@@ -65,7 +65,7 @@ def compile_and_package(
     with saved_on_failure(Path(out), "aoti", save, repro_level):
         package = compile_it()
         if hooks.is_loadable(settings) and (
-            wrong := hooks.try_out(exported_program, package, repro_level == ACCURACY)
+            wrong := hooks.run_package(exported_program, package, repro_level == ACCURACY)
         ):
             raise AssertionError(f"the compiled program is wrong: {wrong}")
     return package
@@ -87,12 +87,12 @@ def saved_on_failure(
     """Whatever happens to the saving, the block's own outcome is what the user gets."""
     folder = _save(out, kind, save) if level == SAVE_FIRST else None
     if folder:
-        _tell(f"if this crashes, go on with: {_next_step(folder, level)}")
+        _print(f"if this crashes, continue with: {_next_step(folder, level)}")
     try:
         yield
     except Exception as error:
         if is_fault(error) and (saved := folder or _save(out, kind, save)):
-            tell_next_step(saved, level)
+            print_next_step(saved, level)
             folder = None
         raise
     finally:
@@ -114,7 +114,7 @@ def _save(out: Path, kind: str, save: Callable[[Path], None]) -> Path | None:
         assert folder is not None
         save(folder)
     except Exception as error:
-        _tell(f"cannot save the case: {error}")
+        _print(f"cannot save the case: {error}")
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
         return None
@@ -126,8 +126,8 @@ def save_graph(folder: Path, make: Callable[[Path], Case]) -> None:
         write_case(folder, Saved(case=make(Path(store))), Path(store))
 
 
-def tell_next_step(folder: Path, level: int) -> None:
-    _tell(f"saved the failing case; go on with: {_next_step(folder, level)}")
+def print_next_step(folder: Path, level: int) -> None:
+    _print(f"saved the failing case; continue with: {_next_step(folder, level)}")
 
 
 def _next_step(folder: Path, level: int) -> str:
@@ -136,5 +136,5 @@ def _next_step(folder: Path, level: int) -> str:
     return shlex.join(["aoti-minifier", "minify", str(folder), "-o", f"{folder}-minified"])
 
 
-def _tell(line: str) -> None:
+def _print(line: str) -> None:
     print(f"aoti-minifier: {line}", file=sys.stderr, flush=True)

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 import runpy
+import tempfile
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from .._case.case import ARCHIVE, Case
+from .._case.case import ARCHIVE
 from .._case.failure import Failure
+from .._case.formats import Saved
 from .._case.graph import Graph, Node, results
 from .._case.job import Build
-from .._errors import InputError, MinifierError
+from .._case.script import DATA
+from .._errors import MinifierError
 from .._input.open import Source, open_source
-from .._output.folder import REPRO
-from .._queries.runner import Answer, Lab
+from .._output.folder import REPRO, write_case
+from .._queries.answer import Answer
+from .._queries.runner import QueryRunner
 from .._search import edits, guesses
 
 
@@ -29,31 +35,36 @@ def get_args(
     """
     from .._torch import loading
 
-    with open_source(case, imports=imports) as source, loading.left_as_found():
+    with open_source(case, imports=imports) as source, loading.restoring_state():
         loading.import_modules(source.case.setup)
         if source.case.graph is None:
             inputs = loading.load(source.files[ARCHIVE]).example_inputs
         else:
-            assert source.path is not None
-            inputs = runpy.run_path(str(source.path / REPRO))["export"]().example_inputs
+            with _script(source) as script:
+                inputs = runpy.run_path(str(script))["export"]().example_inputs
     return tuple(inputs[0]), dict(inputs[1])
 
 
-def checked(answer: Answer) -> Failure | None:
-    """The failure in the answer for a case that the user gave."""
-    if answer.invalid:
-        what = "in eager too" if answer.stage == "eager" else "before it is compiled"
-        raise InputError(f"the program fails {what}: {answer.invalid}")
-    return answer.failure
+@contextmanager
+def _script(source: Source) -> Iterator[Path]:
+    """The folder's own `repro.py`, or a new one if a file that it imports has another path now."""
+    assert source.path is not None and source.saved is not None
+    if source.saved.case.setup.import_files.items() <= source.case.setup.import_files.items():
+        yield source.path / REPRO
+        return
+    with tempfile.TemporaryDirectory(prefix="aoti-minifier-") as folder:
+        write_case(Path(folder), Saved(case=source.case), source.path / DATA)
+        yield Path(folder, REPRO)
 
 
-def run_case(source: Source, lab: Lab) -> Failure | None:
-    """How a case fails on a stock build. A folder's `repro.py` is run as it now stands."""
+def run_case(source: Source, runner: QueryRunner) -> Failure | None:
+    """How a case fails on a standard build. A folder's `repro.py` is run as it now stands."""
     if source.saved and source.path and source.saved.case.setup == source.case.setup:
-        failure = checked(lab.run_script(source.path / REPRO, source.case, lab.limits))
-        return None if failure and failure.kind == "accuracy" and not lab.accuracy else failure
-    lab.call("check", source.case)
-    return checked(lab.ask(source.case, "stock"))
+        answer = runner.run_script(source.path / REPRO, source.case, runner.limits)
+        failure = answer.require_valid().failure
+        return None if failure and failure.kind == "accuracy" and not runner.accuracy else failure
+    runner.check(source.case)
+    return runner.ask(source.case, Build.STANDARD).require_valid().failure
 
 
 @dataclass
@@ -64,21 +75,21 @@ class Divergence:
     message: str
     position: int
     operators: int
-    fused: bool  # it is right when every value is stored, so the fault needs a fusion or a pattern
+    fused: bool  # it is correct if every value is stored, so the fault needs a fusion or a pattern
 
 
-def find_divergence(source: Source, lab: Lab) -> Divergence | Failure | None:
-    """The first node at which compiled and eager values part, or a failure that leaves none."""
-    loaded = lab.load(source.case)
-    graph = lab.record(source.case.with_graph(loaded)) if isinstance(loaded, Graph) else None
-    build: Build = "light" if source.case.setup.target == "aoti" and lab.forks else "stock"
-    failure = checked(lab.ask(source.case, build))
-    if failure is None and build == "light":
-        failure = checked(lab.ask(source.case, build := "stock"))
-    if failure is None or failure.kind != "accuracy":
-        return failure
+def find_divergence(source: Source, runner: QueryRunner) -> Divergence | Failure | None:
+    """The first node at which compiled and eager values diverge, or a failure that gives none."""
+    loaded = runner.load(source.case)
+    graph = runner.record(source.case.with_graph(loaded)) if isinstance(loaded, Graph) else None
+    build = runner.fastest_build(source.case)
+    answer = runner.ask(source.case, build).require_valid()
+    if answer.failure is None and build == Build.FAST:
+        answer = runner.ask(source.case, build := Build.STANDARD).require_valid()
+    if answer.failure is None or answer.failure.kind != "accuracy":
+        return answer.failure
     if graph is None:
-        raise MinifierError(f"cannot take this program apart: {loaded}")
+        raise MinifierError(f"cannot convert this program to a graph: {loaded}")
     nodes = graph.nodes
 
     def found(node: Node, message: str, fused: bool) -> Divergence:
@@ -89,17 +100,25 @@ def find_divergence(source: Source, lab: Lab) -> Divergence | Failure | None:
     case = source.case.with_graph(graph)
     # A value that is changed in place later is seen only as it ends up.
     if not any(node.mutates for node in nodes):
-        for name, message in guesses.wrong_values(lab, case, build, names).items():
+        for name, message in guesses.wrong_values(runner, case, build, names).items():
             return found(next(n for n in nodes if name in n.results), message, fused=False)
 
-    messages = {len(nodes): failure.message}
+    answers = {len(nodes): answer}
 
-    def start_fails(length: int) -> bool:
-        start = edits.keep(graph, {node.name for node in nodes[:length]})
-        seen = lab.ask(Case(case.setup, start), build).failure if start.outputs else None
-        messages[length] = seen.message if seen else ""
-        return seen is not None and seen.kind == "accuracy"
+    def prefix_is_wrong(length: int) -> bool:
+        prefix = edits.keep(graph, {node.name for node in nodes[:length]})
+        answers[length] = runner.ask(case.with_graph(prefix), build) if prefix.outputs else Answer()
+        return bool(answers[length].mismatches)
 
-    length = bisect_left(range(len(nodes)), True, lo=1, key=start_fails)
+    length = bisect_left(range(len(nodes)), True, lo=1, key=prefix_is_wrong)
     fused = not any(node.mutates for node in nodes)
-    return found(nodes[length - 1], messages[length].split(" ", 2)[-1], fused)
+    return found(nodes[length - 1], _how_it_differs(answers[length]), fused)
+
+
+def _how_it_differs(answer: Answer) -> str:
+    """The message of the first mismatch that has the failure's own cause."""
+    assert answer.failure is not None
+    mismatch = next(m for m in answer.mismatches if m.cause == answer.failure.signature)
+    if mismatch.index is None:
+        return "gives another number of outputs than in eager"
+    return mismatch.message + (", in the second call" if mismatch.call else "")

@@ -15,8 +15,8 @@ from .._errors import InputError
 from .._input.open import Source, open_source
 from .._output.folder import claimed_folder
 from .._output.progress import Progress
-from .._queries.runner import TIMEOUT, Lab
-from .._search.search import Run
+from .._queries.runner import TIMEOUT, QueryRunner
+from .._search.search import Search, SearchOptions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -50,10 +50,10 @@ def minify(
 
     `program` is an exported program, or the path of a `.pt2`, of a launcher that torch wrote or of
     a saved case. The options are those of `aoti-minifier minify`. With an `executor`, queries run
-    on its workers, `jobs` at a time (4 unless given). Calling again with the same arguments goes on
+    on its workers, `jobs` at a time (4 unless given). Calling again with the same arguments resumes
     from the last checkpoint.
 
-    Raises `InputError` if the input cannot be used, and `MinifierError` for a fault of its own.
+    Raises `InputError` if the input cannot be used, and `MinifierError` for an internal error.
     """
     numbers = {
         "budget": budget, "timeout": timeout, "memory limit": memory_gb, "number of jobs": jobs,
@@ -70,38 +70,42 @@ def minify(
     started, out = time.monotonic(), Path(out)
     with (
         open_source(
-            program, settings=inductor_configs, imports=imports, target=target, check_str=check_str
+            program,
+            settings=inductor_configs,
+            imports=imports,
+            target=target,
+            check_str=check_str,
+            strict=export_mode == "dynamo",
         ) as source,
         claimed_folder(out),
     ):
-        source.case = source.case.with_setup(strict=export_mode == "dynamo")
         earlier = _earlier_search(out, source, force)
         if earlier and earlier.search and earlier.search.result.status == "minified":
             Progress(progress).say(f"{out} holds this result already; --force searches again")
             return earlier.search.result
-        with Lab(
+        with QueryRunner(
             source,
+            accuracy=accuracy,
             timeout=timeout,
+            deadline=started + (budget or float("inf")),
             memory_gb=memory_gb,
             jobs=jobs or (4 if executor else 1),
             executor=executor,
             save_dir=None if save_dir is None else Path(save_dir),
             save_intermediates=save_intermediates,
-        ) as lab:
-            lab.accuracy = accuracy
-            lab.deadline = started + (budget or float("inf"))
-            run = Run(source, out, lab, Progress(progress), started, tries, max_granularity)
-            run.skip_sanity, run.skip_export_errors = skip_sanity, skip_export_error
-            with run.progress.live(run.status):
-                return run.to_the_end(earlier)
+        ) as runner:
+            options = SearchOptions(tries, max_granularity, skip_sanity, skip_export_error)
+            search = Search(source, out, runner, Progress(progress), options, started)
+            with search.progress.live(search.status):
+                return search.run(earlier)
 
 
 def _earlier_search(out: Path, source: Source, force: bool) -> Saved | None:
-    """The checkpoint to go on from. Raises if something else in `out` would be lost."""
+    """The checkpoint to resume from. Raises if something else in `out` would be lost."""
     if any(file.resolve().is_relative_to(out.resolve()) for file in source.files.values()) or (
         source.path and source.path.resolve() == out.resolve()
     ):
-        raise InputError(f"the case lies inside the output folder {out}; choose another")
+        raise InputError(f"the case is inside the output folder {out}; choose another")
     if force or not (out / CASE_FILE).exists():
         return None
     saved = read_saved(out)

@@ -13,7 +13,8 @@ from typing import Any
 
 from .._case.case import Case, Setup
 from .._errors import InputError
-from .._input.settings import inductor_variables, with_imports, with_settings
+from .._input.imports import with_imports
+from .._input.settings import inductor_variables, with_settings
 from . import capture
 
 
@@ -59,7 +60,7 @@ def watch_script(script: Path, arguments: list[str], out: Path, level: int, forc
         traceback.print_exception(type(error), error, frames)
         # The advice would otherwise be far above, behind the traceback.
         for folder in _cases(out):
-            capture.tell_next_step(folder, level)
+            capture.print_next_step(folder, level)
         return 1
     return 0
 

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from .._case.case import Case, Setup
 from .._case.failure import Failure
-from .._case.formats import Saved, Search
+from .._case.formats import Saved, SearchState
 from .._case.job import Build
 from .._errors import InputError
 from .._output.folder import ORIGINAL
 from .._output.progress import Progress
-from .._queries.runner import Lab
+from .._queries.runner import QueryRunner
 
 # Each turns off one optimisation; those that cost the least speed come first.
 SETTINGS: list[dict[str, object]] = [
@@ -66,7 +66,7 @@ class _Change(Struct, frozen=True):
         return "\n".join([*lines, *self.statements])
 
 
-def original_path(folder: Path, search: Search) -> Path:
+def original_path(folder: Path, search: SearchState) -> Path:
     if (path := Path(search.original or folder / ORIGINAL)).exists():
         return path
     where = f"is no longer at {search.original}" if search.original else "was too large to keep"
@@ -74,24 +74,24 @@ def original_path(folder: Path, search: Search) -> Path:
 
 
 def find_workarounds(
-    lab: Lab, saved: Saved, original: Case, progress: Progress
+    runner: QueryRunner, saved: Saved, original: Case, progress: Progress
 ) -> list[Workaround]:
     """A setting and a fallback that are verified, and what failed on the original on the way."""
     assert saved.search is not None
     small, build, found = saved.case, saved.search.build, []
-    if not _fails(lab, small, build, saved.search.tries):
+    if not _fails(runner, small, build, saved.search.tries):
         raise InputError("the repro does not fail here, so there is nothing to work around")
     for kind, changes in (
-        ("setting", _settings(small.setup, lab.forks)),
-        ("fallback", _fallbacks(lab, small)),
+        ("setting", _settings(small.setup, runner.forks)),
+        ("fallback", _fallbacks(runner, small)),
     ):
         attempts = 0
         for change in changes:
             progress.say(f"trying to {change.description}")
-            if _fails(lab, change.applied(small), build, saved.search.tries):
+            if _fails(runner, change.applied(small), build, saved.search.tries):
                 continue
             progress.say(f"that avoids it; verifying on the original: {change.description}")
-            answer = lab.ask(change.applied(original), "stock")
+            answer = runner.ask(change.applied(original), Build.STANDARD)
             found.append(
                 Workaround(
                     kind=kind,
@@ -106,8 +106,8 @@ def find_workarounds(
     return found
 
 
-def _fails(lab: Lab, case: Case, build: Build, tries: int) -> bool:
-    answers = (lab.ask(case, build) for _ in range(tries))
+def _fails(runner: QueryRunner, case: Case, build: Build, tries: int) -> bool:
+    answers = (runner.ask(case, build) for _ in range(tries))
     return any(answer.failure or answer.invalid for answer in answers)
 
 
@@ -120,9 +120,9 @@ def _settings(setup: Setup, on_cpu: bool) -> Iterator[_Change]:
             yield _Change("set " + ", ".join(f"{k}={v}" for k, v in add.items()), add)
 
 
-def _fallbacks(lab: Lab, case: Case) -> Iterator[_Change]:
-    for op, statements in lab.call("fallbacks", case).items():
-        yield _Change(f"run {op} as a fallback", statements=tuple(statements))
+def _fallbacks(runner: QueryRunner, case: Case) -> Iterator[_Change]:
+    for op, statements in runner.fallbacks(case).items():
+        yield _Change(f"run {op} as a fallback", statements=statements)
 
 
 def workaround_summary(found: list[Workaround]) -> Iterator[str]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -19,11 +19,12 @@ from .._case.case import ARCHIVE, Case, Setup, Target
 from .._case.formats import CASE_FILE, Saved, read_saved
 from .._case.script import DATA
 from .._errors import InputError
+from .imports import with_imports
 from .launcher import read_launcher
-from .settings import inductor_variables, with_imports, with_settings
+from .settings import inductor_variables, with_settings
 
 
-@dataclass
+@dataclasses.dataclass(frozen=True)
 class Source:
     case: Case
     files: dict[str, Path]
@@ -40,7 +41,8 @@ class Source:
 
     def fingerprint(self) -> str:
         program = "" if self.case.graph else pt2_file.fingerprint(self.files[ARCHIVE])
-        facts = (program, self.case, self.check_str)
+        # `imports` and `paths` name the same files, and older folders have no `import_files`.
+        facts = (program, self.case.with_setup(import_files={}), self.check_str)
         return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).hexdigest()
 
 
@@ -52,8 +54,9 @@ def open_source(
     imports: Iterable[str] = (),
     target: str | None = None,
     check_str: str | None = None,
+    strict: bool | None = None,
 ) -> Iterator[Source]:
-    """What is given here is added to what a launcher or a folder holds, and wins over it."""
+    """What is given here is added to what a launcher or a folder holds, and overrides it."""
     if target not in (None, *get_args(Target)):
         raise InputError(f"the target is aoti or inductor, not {target!r}")
     imports = [imports] if isinstance(imports, str) else imports
@@ -63,9 +66,9 @@ def open_source(
         setup = with_settings(setup, settings or {})
         variables = setup.environment | inductor_variables()
         setup = replace(setup, target=target or setup.target, environment=variables)
-        source.case = replace(source.case, setup=setup)
-        source.check_str = check_str or source.check_str
-        return source
+        setup = setup if strict is None else replace(setup, strict=strict)
+        case = replace(source.case, setup=setup)
+        return dataclasses.replace(source, case=case, check_str=check_str or source.check_str)
 
     if isinstance(program, str | os.PathLike):
         try:

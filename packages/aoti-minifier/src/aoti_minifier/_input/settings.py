@@ -1,33 +1,29 @@
-"""From what a user gives, on the command line or in code, to a `Setup`."""
+"""From the Inductor settings and environment variables that a user gives to a `Setup`."""
 
 from __future__ import annotations
 
 import ast
-import importlib.machinery
 import inspect
 import os
 import pickle
 import re
-import site
-import sys
-import sysconfig
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from .._case.case import Setup
 from .._case.script import quote
-from .._common.text import setting_value
+from .._common.text import setting_value, split_setting
 from .._errors import InputError
+from .imports import module_name, with_imports
 
 # Settings and variables that say where files go or what is logged, and those that torch adds.
-_NOT_OF_THE_CASE = re.compile(
+_IGNORED_SETTINGS = re.compile(
     r"trace\.|compile_threads|aot_inductor\.(package$|output_path|serialized_|dump_aoti|repro_level)"
 )
 _VARIABLES = re.compile(r"(TORCHINDUCTOR|INDUCTOR|AOT_INDUCTOR|AOTINDUCTOR|AOTI)_|ATEN_CPU_CAP")
-_OTHER_VARIABLES = re.compile(r".*(_DIR|COMPILE_THREADS|REPRO_LEVEL|PROVENANCE)$|AOTI_MINIFIER")
+_IGNORED_VARIABLES = re.compile(r".*(_DIR|COMPILE_THREADS|REPRO_LEVEL|PROVENANCE)$|AOTI_MINIFIER")
 
 
 class Expression(str):
@@ -39,54 +35,28 @@ def inductor_variables(variables: Mapping[str, str] = os.environ) -> dict[str, s
     return {
         name: value
         for name, value in sorted(variables.items())
-        if _VARIABLES.match(name) and not _OTHER_VARIABLES.match(name)
+        if _VARIABLES.match(name) and not _IGNORED_VARIABLES.match(name)
     }
 
 
 def parse_settings(pairs: Iterable[str], imports: Iterable[str]) -> dict[str, object]:
     """`KEY=VALUE` pairs. A value is a literal, a name in an imported module, or else text."""
-    modules = tuple(f"{Path(name).stem if name.endswith('.py') else name}." for name in imports)
+    modules = tuple(f"{module_name(name)}." for name in imports)
     settings: dict[str, object] = {}
     for pair in pairs:
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not key or not equals:
-            raise InputError(f"--config takes KEY=VALUE, not {pair!r}")
+        try:
+            key, text = split_setting(pair)
+        except ValueError as error:
+            raise InputError(str(error)) from None
         is_name = text.startswith((*modules, "torch."))
         settings[key] = Expression(text) if is_name else setting_value(text)
     return settings
 
 
-def with_imports(setup: Setup, names: Iterable[str]) -> Setup:
-    """Add modules, each given by its name or as a `.py` file."""
-    imports, paths = list(setup.imports), list(setup.paths)
-    for name in map(str, names):
-        if name.endswith(".py"):
-            if not Path(name).is_file():
-                raise InputError(f"cannot import {name}: there is no such file")
-            folder: Path | None = Path(name).resolve().parent
-            name = Path(name).stem
-        else:
-            folder = _folder_of(name.partition(".")[0])
-        if not all(part.isidentifier() for part in name.split(".")):
-            raise InputError(f"cannot import {name!r}: it is not the name of a module")
-        imports.append(name)
-        paths += [str(folder)] if folder else []
-    return replace(setup, imports=tuple(dict.fromkeys(imports)), paths=tuple(dict.fromkeys(paths)))
-
-
-def _folder_of(package: str) -> Path | None:
-    """Where a package that is not installed lies."""
-    installed = {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")}
-    for folder in [*sys.path, str(Path.cwd())]:
-        if importlib.machinery.PathFinder.find_spec(package, [folder]):
-            return None if folder in installed else Path(folder).resolve()
-    return None
-
-
 def with_settings(setup: Setup, settings: Mapping[str, object]) -> Setup:
     written = dict(setup.settings)
     for name, value in settings.items():
-        if not _NOT_OF_THE_CASE.match(name):
+        if not _IGNORED_SETTINGS.match(name):
             written[name], modules = _as_source(name, value)
             setup = with_imports(setup, modules)
     return replace(setup, settings=written)

@@ -12,11 +12,11 @@ import msgspec
 from filelock import Timeout
 
 from .._case.failure import Failure
+from .._case.files import link_or_copy
 from .._case.formats import CASE_FILE, RESULT_FILE, Result, Saved
 from .._case.script import DATA, HARNESS, repro_source
 from .._common.files import LOCK_NAME, folder_lock, replacing, write_atomic
 from .._errors import InputError
-from .._queries.runner import link_or_copy
 
 REPRO, PROGRAM, ISSUE, OTHERS = "repro.py", "minified.pt2", "issue.md", "others"
 ORIGINAL, WORKAROUNDS = "original.pt2", "workarounds.json"

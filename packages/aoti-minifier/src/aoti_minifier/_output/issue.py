@@ -1,4 +1,4 @@
-"""A result in words: the summary for the terminal, and the text of a bug report."""
+"""The text of `issue.md`, a bug report to paste."""
 
 from __future__ import annotations
 
@@ -7,36 +7,10 @@ import re
 from .._case.case import Case
 from .._case.formats import Result
 from .._case.script import DATA, program_source
+from .._common.text import counted
+from .summary import needs_lines
 
-_NEEDS = {
-    "values": "the real values of",
-    "strides": "the strides of",
-    "dynamic": "the dynamic dimensions of",
-    "weights": "as weights or constants",
-    "settings": "the settings",
-}
-_NOT_NEEDED = {
-    "values": "real values",
-    "strides": "strides",
-    "dynamic": "dynamic dimensions",
-    "settings": "settings",
-}
 DETAIL_LINES = 40
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun if number == 1 else re.sub('y$', 'ie', noun) + 's'}"
-
-
-def effort(queries: int, seconds: float) -> str:
-    return f"{count(queries, 'query')}, {seconds:.0f} s"
-
-
-def needs_lines(result: Result) -> list[str]:
-    lines = [f"Needs {_NEEDS[k]}: {', '.join(names)}" for k, names in result.needs.items() if names]
-    if spare := [words for key, words in _NOT_NEEDED.items() if result.needs.get(key) == []]:
-        lines.append(f"Does not need: {', '.join(spare)}")
-    return lines
 
 
 def bug_report(case: Case, result: Result) -> str:
@@ -49,9 +23,9 @@ def bug_report(case: Case, result: Result) -> str:
     start = max(errors[0] - 2, 0) if errors else max(len(details) - DETAIL_LINES, 0)
     logs = "\n".join(details[start : start + DETAIL_LINES])
     facts = [
-        f"Reduced from {result.original_ops} to {count(len(result.ops), 'operator')}.",
+        f"Reduced from {result.original_ops} to {counted(len(result.ops), 'operator')}.",
         *needs_lines(result),
-        *["The failure comes and goes; run it several times."] * result.intermittent,
+        *["The failure is flaky; run it several times."] * result.intermittent,
         *[f"Attach the `{DATA}` folder, which the script reads."] * bool(case.files()),
     ]
     sections = [

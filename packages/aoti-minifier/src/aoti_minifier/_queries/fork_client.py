@@ -6,7 +6,6 @@ import json
 import os
 import queue
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,9 +22,10 @@ from msgspec.structs import replace
 from .._case.case import Setup
 from .._case.job import EVENTS_FILE, JOB_FILE, LOG_FILE, Job, Reply
 from .._case.script import DATA
-from .._common.files import write_atomic
+from .._common.text import signal_name
 from .._errors import MinifierError
-from . import fork_server
+from . import fork_server, protocol
+from .protocol import Exited, NotStarted, Request, Response, Restart, Start, Started
 
 POLL_SECONDS = 0.2
 LOG_BYTES = 200_000
@@ -43,14 +43,15 @@ except SystemExit as end:
 """
 
 
-class Client:
+class ForkClient:
     """One fork server and its scratch folder. Several threads may run jobs at once."""
 
     def __init__(
-        self, setup: Setup, forks: bool, parent: Path | None = None, guest_of: str = ""
+        self, setup: Setup, forks: bool, parent: Path | None = None, remote_store: str = ""
     ) -> None:
+        """On an executor's worker, `remote_store` is the store of the run that sends the jobs."""
         self.scratch = Path(tempfile.mkdtemp(prefix="aoti-minifier-", dir=parent)).resolve()
-        self.is_guest = bool(guest_of)
+        self.is_remote = bool(remote_store)
         environment = {
             **setup.environment,
             **os.environ,
@@ -65,7 +66,7 @@ class Client:
             environment.pop(name, None)
         self._log = (self.scratch / LOG_FILE).open("w+", errors="replace")
         self._process = subprocess.Popen(
-            fork_server.command("_queries.fork_server", str(self.scratch), guest_of),
+            fork_server.command("_queries.fork_server", str(self.scratch), remote_store),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -73,7 +74,7 @@ class Client:
             start_new_session=True,  # Ctrl-C is for the client, which then ends the server
         )
         self._lock = threading.Lock()
-        self._inboxes: dict[str, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._inboxes: dict[str, queue.SimpleQueue[Response]] = {}
         self._running: set[int] = set()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -82,48 +83,53 @@ class Client:
     def alive(self) -> bool:
         return self._reader.is_alive()
 
+    @property
+    def idle(self) -> bool:
+        return not self._inboxes
+
     def _read(self) -> None:
         assert self._process.stdout is not None
-        for answer in map(json.loads, self._process.stdout):
-            if inbox := self._inboxes.get(answer["id"]):
-                inbox.put(answer)
+        for response in map(protocol.decode_response, self._process.stdout):
+            if inbox := self._inboxes.get(response.folder):
+                inbox.put(response)
         # Now, and not in `close`: by then the number of the group may be another process's.
         fork_server.kill_group(self._process.pid)
         self._process.wait()
 
     def run(self, job: Job) -> Reply:
         folder = Path(tempfile.mkdtemp(prefix="job-", dir=self.scratch))
-        self._inboxes[folder.name] = queue.SimpleQueue()
+        self._inboxes[str(folder)] = queue.SimpleQueue()
         try:
             (folder / DATA).symlink_to(job.store)
             (folder / JOB_FILE).write_bytes(msgspec.json.encode(job))
-            request: dict[str, Any] = {"id": folder.name, "folder": str(folder)}
+            command = []
             if job.task == "script":
-                self._ask(folder, {"id": folder.name, "shed": True})
-                request["exec"] = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, job.path]
+                self._ask(folder, Restart(str(folder)))
+                command = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, job.path]
             elif not job.forks:
-                request["exec"] = fork_server.command("_worker.tasks", str(folder))
-            started = self._ask(folder, request)
-            if "pid" not in started:
-                return Reply(started, "")
-            return self._supervise(job, folder, started["pid"])
+                command = fork_server.command("_worker.tasks", str(folder))
+            response = self._ask(folder, Start(str(folder), command))
+            if isinstance(response, NotStarted):
+                return Reply(bad_input=response.bad_input, error=response.error)
+            assert isinstance(response, Started)
+            return self._supervise(job, folder, response.pid)
         finally:
-            del self._inboxes[folder.name]
+            del self._inboxes[str(folder)]
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _ask(self, folder: Path, request: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, folder: Path, request: Request) -> Response:
         assert self._process.stdin is not None
         with self._lock, suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.write(protocol.encode(request).encode())
             self._process.stdin.flush()
-        while (answer := self._receive(folder)) is None:
+        while (response := self._receive(folder)) is None:
             pass
-        return answer
+        return response
 
-    def _receive(self, folder: Path) -> dict[str, Any] | None:
+    def _receive(self, folder: Path) -> Response | None:
         alive = self.alive
         with suppress(queue.Empty):
-            return self._inboxes[folder.name].get(timeout=POLL_SECONDS)
+            return self._inboxes[str(folder)].get(timeout=POLL_SECONDS)
         if not alive:
             self._log.seek(0)
             raise MinifierError(f"the fork server ended early: {self._log.read()[-2000:]}")
@@ -136,7 +142,7 @@ class Client:
             while (ended := self._receive(folder)) is None:
                 if death:
                     continue
-                if (now := _events(folder).get("stage", "")) != stage:
+                if (now := _events(folder).stage) != stage:
                     stage, since = now, time.monotonic()
                 if time.monotonic() - since > (limit := job.limits.get(stage, job.limits[""])):
                     death, timed_out = f"no end after {limit:g} s", True
@@ -149,12 +155,13 @@ class Client:
             raise
         finally:
             self._running.discard(pid)
-        events = _events(folder)
-        if "result" in events:
-            return Reply(events, _log(folder))
+        assert isinstance(ended, Exited)
+        reply = replace(_events(folder), log=_log(folder))
+        if reply.finished:
+            return reply
         if timed_out:
-            events["stage"] = stage
-        return Reply(events, _log(folder), death or _cause(ended["exit"]), timed_out)
+            return replace(reply, stage=stage, death=death, timed_out=True)
+        return replace(reply, death=death or _cause(ended.status))
 
     def interrupt(self) -> None:
         """Kill the jobs that are running."""
@@ -177,12 +184,13 @@ class Client:
             self._log.close()
 
 
-def _events(folder: Path) -> dict[str, Any]:
+def _events(folder: Path) -> Reply:
+    """What the child has reported so far."""
     events: dict[str, Any] = {}
     with suppress(FileNotFoundError):
         for line in (folder / EVENTS_FILE).read_bytes().split(b"\n")[:-1]:
             events |= json.loads(line)
-    return events
+    return msgspec.convert(events | {"finished": "result" in events}, Reply)
 
 
 def _log(folder: Path) -> str:
@@ -202,54 +210,4 @@ def _memory(pid: int) -> int:
 
 
 def _cause(status: int) -> str:
-    if status >= 0:
-        return f"exit with code {status}"
-    with suppress(ValueError):
-        return signal.Signals(-status).name
-    return f"signal {-status}"
-
-
-# The clients of this process by session, for jobs that arrive through an executor.
-_sessions: dict[tuple[int, str], Client] = {}
-_sessions_lock = threading.Lock()
-
-
-def register(store: str, client: Client) -> None:
-    _sessions[os.getpid(), store] = client
-
-
-def release(store: str) -> None:
-    if client := _sessions.pop((os.getpid(), store), None):
-        client.close()
-
-
-def release_idle() -> None:
-    """End the servers on this worker that have no job. A later job starts its own again."""
-    with _sessions_lock:
-        for (pid, store), client in list(_sessions.items()):
-            if pid == os.getpid() and client.is_guest and not client._inboxes:
-                release(store)
-
-
-def run_as_guest(job: Job) -> Reply | list[str]:
-    """Run a job on an executor's worker, or name the files that must be sent along first."""
-    with _sessions_lock:
-        for pid, store in list(_sessions):
-            if pid == os.getpid() and not _sessions[pid, store].alive:
-                release(store)
-        if (os.getpid(), job.store) not in _sessions:
-            register(job.store, Client(job.case.setup, job.forks, guest_of=job.store))
-        client = _sessions[os.getpid(), job.store]
-    if not sees(job.store):
-        uploads = client.scratch / "uploads"
-        uploads.mkdir(exist_ok=True)
-        for name, content in job.uploads.items():
-            write_atomic(uploads / name, content)
-        if missing := [name for name in job.case.files() if not (uploads / name).exists()]:
-            return missing
-        job = replace(job, store=str(uploads), uploads={})
-    return client.run(job)
-
-
-def sees(store: str) -> bool:
-    return Path(store).is_dir()
+    return f"exit with code {status}" if status >= 0 else signal_name(-status)

@@ -1,15 +1,13 @@
 """The fork server: pays once for importing and warming up torch, then forks a child for each job.
 
-It reads one JSON request a line and answers likewise. When its input ends, however its client
-ended, it kills its children and removes the scratch folder. It runs no user operator and never
-touches a device, since neither OpenMP nor CUDA survives a fork. A `shed` request makes it start
-anew without torch, whose memory is of no use to a script in another interpreter.
+It reads the requests of `protocol` from its input. When the input ends, however its client ended,
+it kills its children and removes the scratch folder. It runs no user operator and never touches a
+device, since neither OpenMP nor CUDA survives a fork.
 """
 
 from __future__ import annotations
 
 import gc
-import json
 import os
 import resource
 import select
@@ -21,10 +19,12 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .._case.job import EVENTS_FILE, LOG_FILE
 from .._errors import InputError
+from . import protocol
+from .protocol import Exited, NotStarted, Restart, Restarting, Start, Started
 
 IDLE_SECONDS = 60
 
@@ -37,11 +37,12 @@ def command(module: str, *arguments: str) -> list[str]:
 
 
 def main() -> NoReturn:
-    """Arguments: the scratch folder, and for a guest on an executor's worker the client's store."""
-    scratch, guest_of = Path(sys.argv[1]), sys.argv[2]
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    """Arguments: the scratch folder, and on an executor's worker the store of the remote run."""
+    scratch, remote_store = Path(sys.argv[1]), sys.argv[2]
+    responses = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    parent, watched = os.getppid(), Path(guest_of) if guest_of and Path(guest_of).exists() else None
+    parent = os.getppid()
+    watched = Path(remote_store) if remote_store and Path(remote_store).exists() else None
     children: dict[int, str] = {}
     pending, last_active = b"", time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -51,25 +52,25 @@ def main() -> NoReturn:
                 if not (data := os.read(0, 1 << 16)):
                     break
                 *lines, pending = (pending + data).split(b"\n")
-                for request in map(json.loads, lines):
-                    if "shed" in request:
-                        print(json.dumps({"id": request["id"]}), file=answers)
+                for request in map(protocol.decode_request, lines):
+                    if isinstance(request, Restart):
+                        responses.write(protocol.encode(Restarting(request.folder)))
                         if "torch" in sys.modules and not children:
-                            os.dup2(answers.fileno(), 1)
+                            os.dup2(responses.fileno(), 1)
                             os.execv(sys.executable, command("_queries.fork_server", *sys.argv[1:]))
                         continue
-                    answer = _serve(request, scratch, answers.fileno())
-                    if "pid" in answer:
-                        children[answer["pid"]] = request["id"]
-                    print(json.dumps({"id": request["id"], **answer}), file=answers)
+                    response = _serve(request, scratch, responses.fileno())
+                    if isinstance(response, Started):
+                        children[response.pid] = request.folder
+                    responses.write(protocol.encode(response))
                     last_active = time.monotonic()
             while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in children:
                     kill_group(ended[0])
                     status = os.waitstatus_to_exitcode(ended[1])
-                    print(json.dumps({"id": children.pop(ended[0]), "exit": status}), file=answers)
+                    responses.write(protocol.encode(Exited(children.pop(ended[0]), status)))
                     last_active = time.monotonic()
-            if guest_of and not children and time.monotonic() - last_active > IDLE_SECONDS:
+            if remote_store and not children and time.monotonic() - last_active > IDLE_SECONDS:
                 break
     except (KeyboardInterrupt, BrokenPipeError):
         pass
@@ -92,19 +93,19 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _serve(request: dict[str, Any], scratch: Path, answers: int) -> dict[str, Any]:
-    folder = Path(request["folder"])
-    if "exec" not in request:
+def _serve(request: Start, scratch: Path, responses: int) -> Started | NotStarted:
+    folder = Path(request.folder)
+    if not request.command:
         # Python's collector costs a fifth of the import, and later unshares the children's pages.
         gc.disable()
         try:
-            from .._worker import tasks
+            from .._worker import tasks, warm_up
 
-            tasks.prepare(folder, scratch)
-        except Exception as error:
-            if isinstance(error, InputError):
-                return {"bad_input": str(error)}
-            return {"error": traceback.format_exc()}
+            warm_up.prepare(tasks.read_job(folder), scratch)
+        except InputError as error:
+            return NotStarted(request.folder, bad_input=str(error))
+        except Exception:
+            return NotStarted(request.folder, error=traceback.format_exc())
         finally:
             gc.freeze()
             gc.enable()
@@ -112,12 +113,12 @@ def _serve(request: dict[str, Any], scratch: Path, answers: int) -> dict[str, An
     if pid:
         with suppress(OSError):  # whichever of the two comes first
             os.setpgid(pid, pid)
-        return {"pid": pid}
+        return Started(request.folder, pid)
     try:
-        os.close(answers)
+        os.close(responses)
         _become_child(folder)
-        if "exec" in request:
-            os.execv(request["exec"][0], request["exec"])
+        if request.command:
+            os.execv(request.command[0], request.command)
         tasks.run(folder)
     except BaseException:
         traceback.print_exc()

@@ -144,10 +144,10 @@ def inlined(graph: Graph) -> Iterator[Graph]:
             yield replace(graph, nodes=nodes, outputs=tuple(wires.get(n, n) for n in graph.outputs))
 
 
-def thinned_bodies(graph: Graph) -> Iterator[Graph]:
+def reduced_bodies(graph: Graph) -> Iterator[Graph]:
     """The graph with one operator fewer in one of its bodies."""
 
-    def thinned(nodes: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
+    def reduced(nodes: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
         for index, node in enumerate(nodes):
             for body in bodies(node):
                 for smaller in smaller_bodies(body):
@@ -166,7 +166,7 @@ def thinned_bodies(graph: Graph) -> Iterator[Graph]:
                 needed = {*returned, *(name for n in rest for name in uses(n))}
                 if needed <= {*body.parameters, *results(rest)}:
                     yield replace(body, nodes=rest, returns=returns)
-        for nodes in thinned(body.nodes):
+        for nodes in reduced(body.nodes):
             yield replace(body, nodes=nodes)
 
-    return (replace(graph, nodes=nodes) for nodes in thinned(graph.nodes))
+    return (replace(graph, nodes=nodes) for nodes in reduced(graph.nodes))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from .._case.case import Case
 from .._case.failure import Failure
@@ -14,12 +15,13 @@ from .._case.graph import Graph
 from .._case.job import Build
 from .._case.script import program_source
 from .._errors import MinifierError
-from .._queries.runner import Answer, Lab
+from .._queries.answer import Answer
+from .._queries.runner import QueryRunner
 
 SAMPLES = 8  # further runs of a case that has failed once and passed once
 MOST_TRIES = 12
 MOST_OTHERS = 10
-PATIENCE = 4  # candidates that may pass before the starting point is doubted
+PATIENCE = 4  # candidates that may pass before the starting point is run again
 
 
 class UnrepeatableError(Exception):
@@ -28,16 +30,19 @@ class UnrepeatableError(Exception):
 
 @dataclass
 class Oracle:
-    lab: Lab
+    """Only its own methods assign `best` and `failure`."""
+
+    runner: QueryRunner
     best: Case
     failure: Failure
     build: Build
-    on_change: Callable[[], None] = lambda: None
+    on_change: Callable[[Oracle], None] = lambda oracle: None
     check_str: str | None = None
     tries: int = 1  # a candidate fails if any of this many runs does
     skip_export_errors: bool = True
     intermittent: bool = False
     proven: bool = False  # whether `best`, as a graph, has been seen to fail
+    original: Case | None = None  # the case that failed, if `best` starts as its conversion
     others: list[tuple[Failure, Case]] = field(default_factory=list)
     _passed: set[str] = field(default_factory=set)
     _rejections: int = 0
@@ -47,27 +52,47 @@ class Oracle:
         assert self.best.graph is not None
         return self.best.graph
 
+    @property
+    def repro(self) -> Case:
+        """The smallest case that has been seen to fail."""
+        return self.best if self.proven or self.original is None else self.original
+
     def matches(self, failure: Failure | None) -> bool:
         if failure is None or not failure.same_as(self.failure):
             return False
         return self.check_str is None or failure.contains(self.check_str)
 
     def adopt(self, candidates: Iterable[Case | Graph]) -> bool:
-        """Take the first candidate that fails the same way, however many run side by side."""
+        """Take the first candidate that fails the same way, however many run in parallel."""
         fresh = self._untried(candidates)
-        while batch := list(islice(fresh, self.lab.jobs)):
+        while batch := list(islice(fresh, self.runner.jobs)):
             if found := self._first_failing(batch):
                 self.best, self.failure = found
                 first, self.proven = not self.proven, True
-                self.on_change()
+                self.on_change(self)
                 if first:
-                    self.check_steadiness(1)
+                    self.recheck(1)
                 return True
             self._passed.update(map(_identity, batch))
             self._rejections += len(batch)
             if not self.proven and self._rejections >= PATIENCE:
-                self.check_steadiness(1)
+                self.recheck(1)
         return False
+
+    def adopt_equivalent(self, graph: Graph) -> None:
+        """Take a graph that exports to the same program as `repro`, and so needs no query."""
+        self.best, self.original = self.repro.with_graph(graph), None
+
+    def confirm(self, case: Case, script: Path) -> bool:
+        """Take `case` if its script fails the same way in a new process on a standard build."""
+        limits = self.runner.limits
+        if (self.failure.kind, self.failure.stage) != ("timeout", "compile"):
+            limits = limits | {"compile": limits[""]}
+        failure = self.runner.run_script(script, case, limits).failure
+        if failure is None or not self.matches(failure):
+            return False
+        self.best, self.failure = case, failure
+        return True
 
     def _untried(self, candidates: Iterable[Case | Graph]) -> Iterator[Case]:
         seen = {_identity(self.best)}
@@ -93,7 +118,7 @@ class Oracle:
     def _ask(self, cases: list[Case]) -> list[Answer]:
         # There is no need to link and run what must fail in the compiler.
         until = self.failure.stage if self.failure.kind == "compile" else ""
-        return self.lab.ask_all(cases, self.build, until=until)
+        return self.runner.ask_all(cases, self.build, until=until)
 
     def _notice(self, case: Case, answer: Answer) -> None:
         if answer.invalid and answer.stage == "export" and not self.skip_export_errors:
@@ -102,24 +127,24 @@ class Oracle:
             return
         if not any(answer.failure.same_as(known) for known, _ in self.others):
             self.others += [(answer.failure, case)] * (len(self.others) < MOST_OTHERS)
-            self.on_change()
+            self.on_change(self)
 
     def explore(self, case: Case) -> None:
         """Run a case to its end, only to see whether it fails in another way."""
-        self._notice(case, self.lab.ask(case, self.build))
+        self._notice(case, self.runner.ask(case, self.build))
 
-    def check_steadiness(self, runs: int) -> bool:
-        """Run the best case again. If its failure comes and goes, allow for that from now on.
+    def recheck(self, runs: int) -> bool:
+        """Run the best case again. If its failure is flaky, allow for that from now on.
 
         Returns False if earlier verdicts can no longer be trusted.
         """
         if self.intermittent or all(self._fails_again() for _ in range(runs)):
             self.proven = True
             return True
-        self.allow_for_chance()
+        self._allow_for_flakiness()
         return False
 
-    def allow_for_chance(self) -> None:
+    def _allow_for_flakiness(self) -> None:
         hits = sum(self._fails_again() for _ in range(SAMPLES))
         if not hits:
             raise UnrepeatableError
@@ -128,8 +153,8 @@ class Oracle:
         needed = math.ceil(math.log(0.05) / math.log(1 - hits / (SAMPLES + 2)))
         self.tries = max(self.tries, min(needed, MOST_TRIES))
         self._passed.clear()
-        self.lab.note(
-            f"the failure comes and goes: it showed in {hits} of {SAMPLES + 1} further runs, so "
+        self.runner.note(
+            f"the failure is flaky: it occurred in {hits} of {SAMPLES + 1} further runs, so "
             f"each candidate got up to {self.tries} tries"
         )
 
@@ -138,7 +163,7 @@ class Oracle:
 
     def record(self) -> bool:
         """Bring the recorded values up to date, after inputs or shapes have changed."""
-        graph = self.lab.record(self.best)
+        graph = self.runner.record(self.best)
         if graph is not None:
             self.best = self.best.with_graph(graph)
         return graph is not None

@@ -1,6 +1,6 @@
 """The passes: each proposes smaller cases to the oracle until it has no more.
 
-Smaller means, in this order: fewer operators, fewer outputs, plainer inputs, smaller shapes, fewer
+Smaller means, in this order: fewer operators, fewer outputs, simpler inputs, smaller shapes, fewer
 settings. Every proposal is smaller than the best case, so the search ends.
 """
 
@@ -18,8 +18,8 @@ from .oracle import Oracle
 
 T = TypeVar("T")
 
-# What an input can do without, by the word under which a result lists those that cannot.
-PLAINER: dict[str, Callable[[Tensor], Tensor]] = {
+# How to take each trait from an input. A result's `needs` has the same keys.
+SIMPLIFICATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "values": lambda t: replace(t, literal="", file="", crop=""),
     "strides": lambda t: replace(t, stride=None, offset=0),
     "dynamic": lambda t: replace(t, symbols=()),
@@ -58,7 +58,7 @@ def _operators(oracle: Oracle, granularity: int | None) -> None:
                 break
             oracle.record()
             length = len(oracle.graph.nodes)
-    while oracle.adopt(edits.thinned_bodies(oracle.graph)):
+    while oracle.adopt(edits.reduced_bodies(oracle.graph)):
         pass
 
 
@@ -82,7 +82,7 @@ def _removals(graph: Graph, names: set[str]) -> Iterator[Graph]:
 def _drop(
     oracle: Oracle, items: Sequence[T], without: Callable[[Sequence[T]], Case | Graph]
 ) -> None:
-    """Do without as many of `items` as possible: all of them, or else each half in turn."""
+    """Remove as many of `items` as possible: all of them, or else each half in turn."""
     if items and not oracle.adopt([without(items)]) and len(items) > 1:
         _drop(oracle, items[: len(items) // 2], without)
         _drop(oracle, items[len(items) // 2 :], without)
@@ -107,7 +107,7 @@ def _inputs(oracle: Oracle) -> None:
     def without(traits: Sequence[tuple[str, str]]) -> Graph:
         tensors = oracle.graph.inputs()
         for trait, name in traits:
-            tensors[name] = PLAINER[trait](tensors[name])
+            tensors[name] = SIMPLIFICATIONS[trait](tensors[name])
         return oracle.graph.with_values(tensors)
 
     traits = [(trait, name) for trait, names in needs(oracle.graph).items() for name in names]
@@ -118,8 +118,8 @@ def needs(graph: Graph) -> dict[str, list[str]]:
     """For each trait, the inputs that still have it."""
     inputs = graph.inputs()
     return {
-        trait: [name for name, tensor in inputs.items() if plainer(tensor) != tensor]
-        for trait, plainer in PLAINER.items()
+        trait: [name for name, tensor in inputs.items() if simplify(tensor) != tensor]
+        for trait, simplify in SIMPLIFICATIONS.items()
     }
 
 
@@ -129,8 +129,8 @@ def _sizes(oracle: Oracle) -> None:
         return
     settled: set[int] = set()
     while size := next((s for s in shapes.sizes(oracle.graph) if s not in settled), None):
-        # Bisect the ladder. Each success renames the size, and leaves the steps below it.
-        steps = shapes.ladder(size)
+        # Bisect the steps. Each success renames the size, and leaves the steps below it.
+        steps = shapes.smaller_sizes(size)
         while steps:
             middle = (len(steps) - 1) // 2
             if oracle.adopt(shapes.resized(oracle.graph, {size: steps[middle]})):

@@ -19,7 +19,7 @@ def sizes(graph: Graph) -> list[int]:
     return sorted((size for size in found if size > SMALLEST), reverse=True)
 
 
-def ladder(size: int) -> list[int]:
+def smaller_sizes(size: int) -> list[int]:
     """What to try in place of `size`, smallest first. Odd steps keep a vector loop's tail."""
     steps = (2**power + size % 2 * (power > 1) for power in range(1, size.bit_length()))
     return [step for step in steps if step < size]

@@ -1,7 +1,7 @@
-"""A cheap build of the very code that AOTInductor generates for the CPU.
+"""A fast build of the very code that AOTInductor generates for the CPU.
 
-Most of a stock build goes into a runtime that is pasted into every wrapper. Here that is compiled
-once, and the rest of the wrapper without optimisation. Kernels keep their stock command.
+Most of a standard build goes into a runtime that is pasted into every wrapper. Here the runtime is
+compiled once, and the rest of the wrapper without optimisation. Kernels keep their usual command.
 """
 
 from __future__ import annotations
@@ -45,27 +45,27 @@ void* keep_parse_device_str = (void*)&torch::aot_inductor::parse_device_str;
 """
 _CALL_COMMENT = re.compile(r"^ *// \[Provenance debug handles\] (\S+)$", re.MULTILINE)
 
-_stock = cpp_builder._run_compile_cmd
+_standard = cpp_builder._run_compile_cmd
 
 
-class Reached(BaseException):
+class StagePassed(BaseException):
     """The build got past the stage of the failure that is sought."""
 
 
-class LightBuild:
-    """Stands in for the function through which Inductor runs the C++ compiler."""
+class FastBuild:
+    """Replaces the function through which Inductor runs the C++ compiler."""
 
     def __init__(
         self,
         runtimes: Path,
         objects: Path,
-        tell: Callable[..., None],
+        emit: Callable[..., None],
         *,
         until: str = "",
         trace: bool = False,
     ) -> None:
         """`until` is lowering, kernel or wrapper, or runtime to prepare for later builds."""
-        self.runtimes, self.objects, self.tell = runtimes, objects, tell
+        self.runtimes, self.objects, self.emit = runtimes, objects, emit
         self.until, self.trace = until, trace
         self.wrapper: list[str] = []
         self.runtime: Path | None = None
@@ -82,7 +82,7 @@ class LightBuild:
         command = shlex.split(line)
         if command[1].endswith("wrapper.cpp") and "-c" in command:
             if self.trace:
-                self.tell(origins=debug._inductor_kernel_stack_trace)
+                self.emit(origins=debug._inductor_kernel_stack_trace)
             # It waits for the kernels, which fail more often and sooner.
             self.wrapper = command
             if self.until == "runtime":
@@ -98,18 +98,18 @@ class LightBuild:
         elif self.runtime and command[1].endswith("wrapper.o"):
             self.link(command, self.runtime, cwd)
         else:
-            _stock(line, cwd)
+            _standard(line, cwd)
 
     def passed(self, stage: str) -> None:
         if self.until == stage:
-            raise Reached
+            raise StagePassed
 
     def compile(self, command: list[str], source: str, cwd: str) -> None:
         """Run `command`, unless an earlier query compiled the same source in the same way."""
         output = Path(command[command.index("-o") + 1])
         kept = self.objects / f"{_digest(source, *_flags(command))}.o"
         if not kept.exists():
-            _stock(shlex.join(command), cwd)
+            _standard(shlex.join(command), cwd)
             with replacing(kept) as temporary:
                 shutil.copyfile(output, temporary)
         shutil.copyfile(kept, output)
@@ -130,20 +130,20 @@ class LightBuild:
         self.passed("runtime")
         if self.trace:
             model = _CALL_COMMENT.sub(rf'std::fputs("{CALL_MARK}\1\\n", stderr);', model)
-        short = path.with_name("light.wrapper.cpp")
+        short = path.with_name("fast.wrapper.cpp")
         short.write_text(model, encoding="utf-8")
         output = self.wrapper[self.wrapper.index("-o") + 1]
         header = ["-I", str(folder), "-include", str(folder / "prelude.h")]
-        command = [self.wrapper[0], str(short), *header, *self.light_flags(), "-c", "-o", output]
+        command = [self.wrapper[0], str(short), *header, *self.fast_flags(), "-c", "-o", output]
         try:
             self.compile(command, model, cwd)
         except CppCompileError as error:
-            # The error may come from the shortened headers. The stock command decides.
+            # The error may come from the shortened headers. The standard command decides.
             self.fall_back(f"it fails with: {_first_error(error)}", self.wrapper, cwd)
         else:
             self.runtime = folder / "runtime.o"
 
-    def light_flags(self) -> list[str]:
+    def fast_flags(self) -> list[str]:
         flags = _flags(self.wrapper)
         if "-include" in flags:
             del flags[flags.index("-include") : flags.index("-include") + 2]
@@ -151,7 +151,7 @@ class LightBuild:
 
     def prepare(self, runtime_source: str, cwd: str) -> Path:
         """The folder with the compiled runtime and header. It lasts, in Inductor's cache."""
-        compiler, flags = self.wrapper[0], self.light_flags()
+        compiler, flags = self.wrapper[0], self.fast_flags()
         base = (Path(torch.__file__).parent / "include" / _BASE_HEADER).read_text(encoding="utf-8")
         versions = __version__, torch.__version__, cpp_builder.get_compiler_version_info(compiler)
         folder = self.runtimes / _digest(runtime_source, base, _PRELUDE, *versions, *flags)
@@ -171,18 +171,18 @@ class LightBuild:
             for name, arguments in steps.items():
                 with replacing(folder / name) as output:
                     words = [compiler, *arguments, *flags, "-o", output]
-                    _stock(shlex.join(map(str, words)), cwd)
+                    _standard(shlex.join(map(str, words)), cwd)
         return folder
 
     def link(self, command: list[str], runtime: Path, cwd: str) -> None:
         # The process has loaded torch already. Reading its symbols takes longer than the link.
         words = [word for word in command if not word.startswith("-ltorch")]
-        _stock(shlex.join([*words[:2], str(runtime), *words[2:]]), cwd)
+        _standard(shlex.join([*words[:2], str(runtime), *words[2:]]), cwd)
 
     def fall_back(self, reason: str, command: list[str], cwd: str) -> None:
         self.passed("runtime")
-        _stock(shlex.join(command), cwd)
-        self.tell(note=f"a wrapper needed the stock build, since {reason}")
+        _standard(shlex.join(command), cwd)
+        self.emit(note=f"a wrapper needed the standard build, since {reason}")
 
 
 def runtime_cache() -> Path:

@@ -32,6 +32,7 @@ from .._case.graph import (
     leaves,
     uses,
 )
+from .._common.frames import parse_frames, user_frame
 from .harness import flat_inputs
 from .values import Store, describe, literal
 
@@ -48,7 +49,6 @@ _SIZE_ARGUMENTS = {
     "size", "sizes", "shape", "normalized_shape", "split_size", "split_sizes", "end", "n", "m",
 }  # fmt: skip
 _RESERVED = {"self", "torch", "math", "operator", "observe", "load", "strided", "inputs", "export"}
-_FRAME = re.compile(r'File "(.+)", line (\d+), in \S+(?:\n +(?!File ")(.+))?')
 
 
 class UnsupportedError(Exception):
@@ -62,8 +62,8 @@ class _Reader:
         self.taken = taken | _RESERVED | set(keyword.kwlist) | set(dir(torch.nn.Module()))
         self.taken |= {"float", "complex", "slice", "tuple", "zip"}
 
-    def fresh(self, wish: str) -> str:
-        base = re.sub(r"\W", "_", wish).lstrip("_0123456789") or "value"
+    def fresh(self, hint: str) -> str:
+        base = re.sub(r"\W", "_", hint).lstrip("_0123456789") or "value"
         name, count = base, 0
         while name in self.taken:
             count += 1
@@ -71,14 +71,14 @@ class _Reader:
         self.taken.add(name)
         return name
 
-    def define(self, wish: str, example: Any) -> Ref:
-        name = self.fresh(wish)
+    def define(self, hint: str, example: Any) -> Ref:
+        name = self.fresh(hint)
         if (value := describe(example)) is not None:
             self.values[name] = value
         return Ref(name)
 
-    def tensor(self, wish: str, example: Any, real: torch.Tensor, role: str) -> Ref:
-        ref = self.define(wish, real if example is None else example)
+    def tensor(self, hint: str, example: Any, real: torch.Tensor, role: str) -> Ref:
+        ref = self.define(hint, real if example is None else example)
         self.values[ref.name] = self.store.put(
             ref.name, real, replace(self.values[ref.name], role=role)
         )
@@ -168,11 +168,11 @@ class _Reader:
             return Size(value) if value < 2**62 else Code(repr(value))
         return Code(_constant(value))
 
-    def body(self, wish: str, module: fx.GraphModule) -> Body:
+    def body(self, hint: str, module: fx.GraphModule) -> Body:
         placeholders = module.graph.find_nodes(op="placeholder")
         parameters = [self.define(node.name, node.meta.get("val")) for node in placeholders]
         nodes, returns = self.read(module, list(parameters))
-        return Body(self.fresh(wish), tuple(p.name for p in parameters), tuple(nodes), returns)
+        return Body(self.fresh(hint), tuple(p.name for p in parameters), tuple(nodes), returns)
 
     def finish(self, nodes: list[Node], outputs: list[Arg], ranges: dict[Any, Any]) -> Graph:
         # What is computed from weights alone stays a constant when it is cut off, because
@@ -212,14 +212,14 @@ def read_program(program: ExportedProgram, store: Store, modules: tuple[str, ...
             parameters.append(Code(_constant(real)) if known else real)
             continue
         role = _ROLES.get(spec.kind, "input")
-        wish = node.name if role == "input" else "_".join((spec.target or "").split(".")[-2:])
+        hint = node.name if role == "input" else "_".join((spec.target or "").split(".")[-2:])
         if not node.users:
-            parameters.append(reader.define(wish, example))
+            parameters.append(reader.define(hint, example))
             continue
         # Tied weights are stored once.
         key = node if role == "input" else (real.data_ptr(), real.shape, real.stride(), real.dtype)
         if key not in shared:
-            shared[key] = reader.tensor(wish, example, real, role)
+            shared[key] = reader.tensor(hint, example, real, role)
         parameters.append(shared[key])
 
     nodes, returned = reader.read(program.graph_module, parameters)
@@ -312,10 +312,8 @@ def _constant(value: Any) -> str:
 
 
 def source_line(stack_trace: str) -> str:
-    """The innermost line of a node's stack that is not torch's own: `file.py:12: code`."""
-    frames = _FRAME.findall(stack_trace)
-    own = [frame for frame in frames if not re.search(r"/torch/|^<", frame[0])]
-    if not frames:
+    """The user's line in a node's stack trace, as `file.py:12: code`."""
+    frame = user_frame(parse_frames(stack_trace))
+    if frame is None:
         return ""
-    file, line, code = (own or frames)[-1]
-    return f"{Path(file).name}:{line}: {code.strip()}".removesuffix(": ")
+    return f"{Path(frame.file).name}:{frame.line}: {frame.code}".removesuffix(": ")

@@ -13,15 +13,13 @@ import re
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
-
-Report = dict[str, str]
 
 # Differences that always count as rounding, relative to an element and to its neighbours.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -30,6 +28,44 @@ COARSEST_TOLERANCE = 0.25  # float8
 GRIDS = (1.0, 1.1892, 1.4142, 1.6818)
 NOISE_MARGIN = 3
 CALLS_BODIES = ("cond", "while_loop", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a result is found: in an output or an input, after the first call or the second."""
+
+    role: str
+    index: int | None  # None stands for the outputs as a whole
+    call: int
+
+    @property
+    def name(self) -> str:
+        if self.index is None:
+            return "outputs"
+        return f"{self.role} {self.index}" + (" of the second call" if self.call else "")
+
+
+@dataclass(frozen=True)
+class Mismatch(Slot):
+    """One result that differs from eager's."""
+
+    cause: str  # dtype, shape, nan or values
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.message}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What went wrong in an attempt."""
+
+    kind: str  # invalid, compile, runtime or accuracy
+    stage: str
+    message: str
+    cause: str
+    details: str
+    mismatches: Sequence[Mismatch] = ()
 
 
 @dataclass
@@ -42,7 +78,7 @@ class Eager:
     garbage: int = 0  # what uninitialised memory holds
     calls: int = 1
     uninitialised: bool = False
-    results: dict[str, Any] = field(default_factory=dict)
+    results: dict[Slot, Any] = field(default_factory=dict)
     _state: dict[int, Any] = field(default_factory=dict)
     _random: dict[int, Any] = field(default_factory=dict)
 
@@ -57,7 +93,7 @@ class Eager:
             outputs = pytree.tree_leaves(outputs)
             if call + 1 < self.calls:
                 outputs = [self.snapshot(x) for x in outputs]
-            self.results |= _named(call, outputs, inputs)
+            self.results |= _by_slot(call, outputs, inputs)
             call += 1
         self._state.clear()
         return self
@@ -205,10 +241,9 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _named(call: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> dict[str, Any]:
-    suffix = " of the second call" if call else ""
-    named = {f"output {i}{suffix}": x for i, x in enumerate(outputs)}
-    return named | {f"input {i}{suffix}": x for i, x in enumerate(inputs) if _is_dense(x)}
+def _by_slot(call: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> dict[Slot, Any]:
+    results = {Slot("output", i, call): x for i, x in enumerate(outputs)}
+    return results | {Slot("input", i, call): x for i, x in enumerate(inputs) if _is_dense(x)}
 
 
 def flat_inputs(program: ExportedProgram, *, copied: bool = False) -> list[Any]:
@@ -231,34 +266,34 @@ class Judge:
         self.module = program.module(check_guards=False)
         self.eager = self._run()
         self._refilled = self._run(garbage=1) if self.eager.uninitialised else self.eager
-        self._arbiters: list[Eager] | None = None
+        self._references: list[Eager] | None = None
 
     def _run(self, **options: Any) -> Eager:
         torch.manual_seed(0)
         return Eager(self.program, **options).run(self.module)
 
-    def arbiters(self) -> list[Eager]:
+    def references(self) -> list[Eager]:
         """The float64 run and the rounded ones, or none if the program cannot run in float64."""
-        if self._arbiters is None:
+        if self._references is None:
             try:
                 calls = self.eager.calls
                 runs = [self._run(precise=True, grid=g, calls=calls) for g in (None, *self.grids)]
             except Exception:  # any operator may refuse float64
                 runs = []
-            self._arbiters = runs
-        return self._arbiters
+            self._references = runs
+        return self._references
 
-    def faults(self, results: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-        """For each wrong result its name, the cause (dtype, shape, nan or values) and a message."""
+    def mismatches(self, results: dict[Slot, Any]) -> Iterator[Mismatch]:
         if results.keys() != self.eager.results.keys():
-            yield "outputs", "shape", "are not as many as in eager"
+            yield Mismatch("output", None, 0, "shape", "are not as many as in eager")
             return
-        for name, actual in results.items():
-            if fault := self._fault(name, actual):
-                yield name, *fault
+        for slot, actual in results.items():
+            if difference := self._difference(slot, actual):
+                yield Mismatch(slot.role, slot.index, slot.call, *difference)
 
-    def _fault(self, name: str, actual: Any) -> tuple[str, str] | None:
-        expected = self.eager.results[name]
+    def _difference(self, slot: Slot, actual: Any) -> tuple[str, str] | None:
+        """The cause and a message, if this result is wrong."""
+        expected = self.eager.results[slot]
         if not isinstance(expected, torch.Tensor | int | float):
             return None
         if not isinstance(actual, torch.Tensor | int | float):
@@ -273,15 +308,15 @@ class Judge:
         if actual.shape != expected.shape and not (random and self._sizes_vary()):
             return "shape", f"has shape {list(actual.shape)}, not {list(expected.shape)}"
         if random:
-            spoilt = actual.isnan().any() and self._never_nan(name)
-            return ("nan", "holds NaN, which eager does not with any seed") if spoilt else None
+            has_new_nan = actual.isnan().any() and self._never_nan(slot)
+            return ("nan", "holds NaN, which eager does not with any seed") if has_new_nan else None
 
         tolerance = _tolerance(expected.dtype)
         actual, expected = _comparable(actual), _comparable(expected)
-        defined = _same(expected, _comparable(self._refilled.results[name]))
+        defined = _same(expected, _comparable(self._refilled.results[slot]))
         wrong = defined & (_excess(actual, expected, tolerance) > 0)
         if wrong.any():
-            wrong &= self._beyond_noise(name, actual, expected, defined, tolerance)
+            wrong &= self._beyond_noise(slot, actual, expected, defined, tolerance)
         if not wrong.any():
             return None
         special = wrong & (actual.isfinite() != expected.isfinite())
@@ -295,19 +330,19 @@ class Judge:
     def _sizes_vary(self) -> bool:
         return any("unbacked_bindings" in node.meta for node in self.program.graph.nodes)
 
-    def _never_nan(self, name: str) -> bool:
+    def _never_nan(self, slot: Slot) -> bool:
         runs = (Eager(self.program).run(self.module) for _ in range(16))
-        return not any(run.results[name].isnan().any() for run in runs)
+        return not any(run.results[slot].isnan().any() for run in runs)
 
     def _beyond_noise(
         self,
-        name: str,
+        slot: Slot,
         actual: torch.Tensor,
         expected: torch.Tensor,
         defined: torch.Tensor,
         tolerance: float,
     ) -> torch.Tensor:
-        runs = [_comparable(run.results[name]) for run in self.arbiters()]
+        runs = [_comparable(run.results[slot]) for run in self.references()]
         if not runs or any(run.shape != expected.shape for run in runs):
             examples = pytree.tree_leaves([n.meta.get("val") for n in self.program.graph.nodes])
             coarsest = max((_tolerance(x.dtype) for x in examples if _is_float(x)), default=0)
@@ -317,9 +352,9 @@ class Judge:
         error = _excess(actual, truth, tolerance).where(defined, 0)
         noise = torch.stack([_excess(run, truth, tolerance).where(defined, 0) for run in noisy])
         if not tolerance:
-            # Rounding can tip an index or a comparison, but only about as often as it did here.
-            tipped = int((noise > 0).sum(1).max())
-            return (error > 0) & (int((error > 0).sum()) > NOISE_MARGIN * tipped)
+            # Rounding can flip an index or a comparison, but only about as often as it did here.
+            flipped = int((noise > 0).sum(1).max())
+            return (error > 0) & (int((error > 0).sum()) > NOISE_MARGIN * flipped)
         overflows = noise.isinf().any(0)
         return (error > NOISE_MARGIN * noise.where(~overflows, 0).max()) & ~overflows
 
@@ -406,7 +441,7 @@ COMPILERS = {"aoti": compile_aoti, "inductor": compile_inductor}
 
 
 def run_compiled(compiled: Callable[..., Any], program: ExportedProgram, calls: int) -> Any:
-    results: dict[str, Any] = {}
+    results: dict[Slot, Any] = {}
     structure = pytree.tree_structure(program.example_inputs)
     for call in range(calls):
         inputs = flat_inputs(program, copied=True)
@@ -418,7 +453,7 @@ def run_compiled(compiled: Callable[..., Any], program: ExportedProgram, calls: 
                     torch.accelerator.synchronize(device)
         if call + 1 < calls:
             outputs = [_snapshot(x) for x in outputs]
-        results |= _named(call, outputs, inputs)
+        results |= _by_slot(call, outputs, inputs)
     return results
 
 
@@ -452,16 +487,13 @@ def attempt(
         return describe(error, stages[-1])
     enter("compare")
     with torch.no_grad():
-        faults = list(judge.faults(results)) if accuracy else []
-    if not faults:
+        mismatches = list(judge.mismatches(results)) if accuracy else []
+    if not mismatches:
         return None
-    lines = [f"{name} {message}" for name, _, message in faults]
-    causes = {cause for _, cause, _ in faults}
     # A wrong dtype or shape leads to wrong values further on, never the other way round.
-    cause = next(c for c in ("dtype", "shape", "nan", "values") if c in causes)
-    first = next(line for line, fault in zip(lines, faults, strict=True) if fault[1] == cause)
-    report = {"kind": "accuracy", "stage": "compare", "cause": cause}
-    return report | {"message": first, "details": "\n".join(lines)}
+    first = min(mismatches, key=lambda m: ("dtype", "shape", "nan", "values").index(m.cause))
+    details = "\n".join(map(str, mismatches))
+    return Report("accuracy", "compare", str(first), first.cause, details, mismatches)
 
 
 def describe(error: BaseException, stage: str) -> Report:
@@ -483,7 +515,7 @@ def describe(error: BaseException, stage: str) -> Report:
             stage = "wrapper" if "wrapper.cpp" in command else "kernel" if is_kernel else "link"
             found = re.search(r"error: (.+)", output)
             cause, message = "C++", found[1] if found else output.strip()[:200]
-    return {"kind": kind, "stage": stage, "cause": cause, "message": message, "details": details}
+    return Report(kind, stage, message, cause, details)
 
 
 def _without_warnings(text: str) -> str:
@@ -503,13 +535,13 @@ def main(
     """Returns 1 while the fault is there, 0 once it is gone, and 2 if eager fails too."""
     watcher = os.environ.get("AOTI_MINIFIER_EVENTS")
 
-    def tell(event: dict[str, Any]) -> None:
+    def emit(event: dict[str, Any]) -> None:
         if watcher:
             with Path(watcher).open("a", encoding="utf-8") as events:
                 print(json.dumps(event), file=events)
 
     def on_stage(stage: str) -> None:
-        tell({"stage": stage})
+        emit({"stage": stage})
         faulthandler.cancel_dump_traceback_later()
         if limits and stage in limits and not watcher:
             faulthandler.dump_traceback_later(limits[stage], exit=True)
@@ -517,13 +549,13 @@ def main(
     faulthandler.enable()
     report = attempt(export, settings, target, on_stage)
     faulthandler.cancel_dump_traceback_later()
-    tell({"result": report})
+    emit({"result": report and asdict(report)})
     if report is None:
         print("passed: the compiled program agrees with eager")
         return 0
-    print(report["details"])
-    if report["kind"] == "invalid":
-        print(f"cannot test: {report['stage']} fails with {report['message']}")
+    print(report.details)
+    if report.kind == "invalid":
+        print(f"cannot test: {report.stage} fails with {report.message}")
         return 2
-    print(f"{report['kind']} failure ({report['stage']}): {report['message']}")
+    print(f"{report.kind} failure ({report.stage}): {report.message}")
     return 1

@@ -21,16 +21,16 @@ from .._case.graph import Graph
 from . import from_fx, harness, loading, settings
 from .values import Store
 
-stock_compile = torch._inductor.aoti_compile_and_package
+original_compile = torch._inductor.aoti_compile_and_package
 
 
 def is_program(value: object) -> bool:
     return isinstance(value, ExportedProgram) and value.example_inputs is not None
 
 
-def try_out(program: ExportedProgram, package: Any, accuracy: bool) -> str | None:
+def run_package(program: ExportedProgram, package: Any, accuracy: bool) -> str | None:
     """Load and run a package on copies of the inputs. Returns what is wrong with its results."""
-    with torch.no_grad(), loading.left_as_found(), tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), loading.restoring_state(), tempfile.TemporaryDirectory() as folder:
         if isinstance(package, io.IOBase):
             if not package.readable():
                 return None
@@ -42,8 +42,7 @@ def try_out(program: ExportedProgram, package: Any, accuracy: bool) -> str | Non
         compiled = torch._inductor.aoti_load_package(package)
         judge = harness.Judge(program) if accuracy else None
         results = harness.run_compiled(compiled, program, judge.eager.calls if judge else 1)
-        faults = judge.faults(results) if judge else ()
-        return next((f"{name} {message}" for name, _, message in faults), None)
+        return next(map(str, judge.mismatches(results)), None) if judge else None
 
 
 class JitGraph:
@@ -70,22 +69,22 @@ def watching(aoti: Callable[..., Any], guard: Guard) -> Iterator[None]:
 
     `guard(graph, inputs)` is a context manager; `inputs` is None for the compile.
     """
-    stock_inner = compile_fx._compile_fx_inner
+    original_inner = compile_fx._compile_fx_inner
 
     def inner(module: Any, examples: Any, *args: Any, **kwargs: Any) -> Any:
         if compile_fx.V.aot_compilation is True:
-            return stock_inner(module, examples, *args, **kwargs)
+            return original_inner(module, examples, *args, **kwargs)
         kind = "inference" if kwargs.get("is_inference") else "forward"
         graph = JitGraph(module, examples, "backward" if kwargs.get("is_backward") else kind)
         with guard(graph, None):
-            compiled = stock_inner(module, examples, *args, **kwargs)
-        if (stock_call := getattr(compiled, "current_callable", None)) is None:
+            compiled = original_inner(module, examples, *args, **kwargs)
+        if (original_call := getattr(compiled, "current_callable", None)) is None:
             return compiled
 
         def first_call(inputs: list[Any]) -> Any:
-            compiled.current_callable = stock_call
+            compiled.current_callable = original_call
             with guard(graph, list(inputs)):  # the call empties its list
-                return stock_call(inputs)
+                return original_call(inputs)
 
         compiled.current_callable = first_call
         return compiled

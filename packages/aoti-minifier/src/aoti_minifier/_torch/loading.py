@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import operator
 import os
@@ -21,20 +20,31 @@ from torch.utils import _pytree as pytree
 
 from .._case.case import Setup
 from .._case.pt2_file import graph_text
+from .._common.modules import ModuleError, load_module
+from .._common.text import error_line
 from .._errors import InputError
 
 
 def import_modules(setup: Setup) -> None:
     sys.path += [path for path in setup.paths if path not in sys.path]
     for name in setup.imports:
+        file = setup.import_files.get(name)
+        if file and name in sys.modules:
+            # Settings and saved classes find the module by its name, so it cannot take another.
+            loaded = getattr(sys.modules[name], "__file__", None)
+            if not loaded or Path(loaded).resolve() != Path(file).resolve():
+                raise InputError(
+                    f"cannot import {file}: another module named {name} is loaded already "
+                    f"({loaded or 'built in'}); rename the file"
+                )
         try:
-            importlib.import_module(name)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+            load_module(file or name)
+        except ModuleError as error:
+            raise InputError(str(error)) from error
 
 
 @contextmanager
-def left_as_found() -> Iterator[None]:
+def restoring_state() -> Iterator[None]:
     """Undo what a case does to the user's process: its variables, paths, seeds and precision."""
     path, precision = list(sys.path), torch.get_float32_matmul_precision()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
@@ -84,10 +94,8 @@ def load(path: Path) -> ExportedProgram:
             program = torch.export.load(file)
     except Exception as error:
         causes = [record.exc_info[1] for record in logged if record.exc_info]
-        cause = causes[0] if causes else error
-        raise InputError(
-            f"torch cannot load the program: {type(cause).__name__}: {cause}"
-        ) from error
+        cause = next(filter(None, causes), error)
+        raise InputError(f"torch cannot load the program: {error_line(cause)}") from error
     finally:
         logger.removeFilter(keep)
     require_inputs(program)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,19 +12,18 @@ import torch
 from torch._inductor import config
 from torch.export import ExportedProgram
 
+from .._common.text import did_you_mean, error_line
 from .._errors import InputError
 
 
 def check(names: Iterable[str], evaluate: Callable[[], dict[str, Any]]) -> None:
     for name in names:
         if name not in config._config:
-            close = difflib.get_close_matches(name, config._config, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InputError(f"Inductor has no setting {name}{hint}")
+            raise InputError(f"Inductor has no setting {name}{did_you_mean(name, config._config)}")
     try:
         values = evaluate()
     except Exception as error:
-        raise InputError(f"cannot apply the settings: {type(error).__name__}: {error}") from error
+        raise InputError(f"cannot apply the settings: {error_line(error)}") from error
     for name, value in values.items():
         default = config._config[name].default
         if isinstance(default, bool | int | float) and isinstance(value, str):

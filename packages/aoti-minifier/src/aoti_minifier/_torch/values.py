@@ -73,7 +73,7 @@ def describe(example: Any) -> Value | None:
         size == 1 or step == math.prod(tensor.shape[dim + 1 :])
         for dim, (size, step) in enumerate(zip(tensor.shape, stride, strict=True))
     )
-    # Only its alignment matters of an offset.
+    # Only the alignment of an offset matters.
     offset = _hint(example.storage_offset()) % 64
     return replace(tensor, stride=None if plain else stride, offset=offset)
 

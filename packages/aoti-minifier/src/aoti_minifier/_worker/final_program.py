@@ -1,4 +1,4 @@
-"""The last touches to a minified program."""
+"""Makes a minified program readable, and lists its operators and the versions in use."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ from torch._inductor.cpp_builder import get_cpp_compiler
 from torch.export import ExportedProgram
 
 from .._case.graph import Graph, Node, Ref
+from .._common.frames import parse_frames
+from .._common.text import first_line
 from .._torch.from_fx import op_name
 from .._torch.harness import flat_inputs
 
 # Each spelling costs an export.
-MOST_RESPELLED = 30
+MOST_REWRITTEN = 30
 
 
-def respell(graph: Graph, export: Callable[[Graph], ExportedProgram]) -> Graph:
+def with_public_calls(graph: Graph, export: Callable[[Graph], ExportedProgram]) -> Graph:
     """Write `torch.relu(x)` for `torch.ops.aten.relu.default(x)` where that exports the same."""
-    if len(graph.nodes) > MOST_RESPELLED:
+    if len(graph.nodes) > MOST_REWRITTEN:
         return graph
     expected = str(export(graph).graph)
     nodes = list(graph.nodes)
@@ -61,7 +63,7 @@ def _spellings(node: Node) -> Iterator[str]:
         yield f"{{0}}.{name}({{rest}})"
 
 
-def tidy(program: ExportedProgram) -> bool:
+def clean_up(program: ExportedProgram) -> bool:
     """Point nodes back at the user's lines, and drop the checks that export adds to each cast.
 
     Returns whether any were dropped.
@@ -79,8 +81,9 @@ def tidy(program: ExportedProgram) -> bool:
 
 
 def _user_trace(trace: str) -> str:
-    for file, number in re.findall(r'File "(.+repro\d*\.py)", line (\d+)', trace)[-1:]:
-        for line in reversed(linecache.getlines(file)[: int(number)]):
+    frames = [frame for frame in parse_frames(trace) if re.search(r"repro\d*\.py$", frame.file)]
+    for frame in frames[-1:]:
+        for line in reversed(linecache.getlines(frame.file)[: frame.line]):
             if found := re.match(r" +# (.+?):(\d+)(?:: (.*))?$", line):
                 return f'File "{found[1]}", line {found[2]}, in forward\n    {found[3] or ""}\n'
     return 'File "repro.py", line 1, in forward\n'
@@ -101,7 +104,7 @@ def versions(program: ExportedProgram) -> dict[str, str]:
         "torch": f"{torch.__version__} ({torch.version.git_version[:10]})",
         "python": platform.python_version(),
         "system": platform.platform(),
-        "compiler": compiler.stdout.partition("\n")[0],
+        "compiler": first_line(compiler.stdout),
         "cpu": f"{processor}, {torch.backends.cpu.get_cpu_capability()}",
         "threads": str(torch.get_num_threads()),
     }

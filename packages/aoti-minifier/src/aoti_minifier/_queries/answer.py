@@ -1,0 +1,57 @@
+"""What the reply to a query says about the compiler."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from .._case.failure import Failure, Mismatch, Report, from_death, from_report
+from .._case.job import CALL_MARK, Reply
+from .._errors import InputError
+
+
+class Answer(Struct, frozen=True):
+    failure: Failure | None = None
+    invalid: str = ""  # why the case is no test of the compiler: export or eager fails
+    stage: str = ""
+    # Stack traces of the nodes in the kernel that failed, if the query was traced.
+    origins: list[str] = []
+    mismatches: list[Mismatch] = []  # the wrong results of an accuracy failure
+
+    def require_valid(self) -> Answer:
+        """For a case that the user gave, an invalid answer is bad input."""
+        if self.invalid:
+            when = "in eager too" if self.stage == "eager" else "before it is compiled"
+            raise InputError(f"the program fails {when}: {self.invalid}")
+        return self
+
+
+def read_answer(reply: Reply) -> Answer:
+    stage, report = reply.stage, msgspec.convert(reply.result, Report | None)
+    log = re.sub(rf"(?m)^{CALL_MARK}\S+\n", "", reply.log)
+    if reply.death and stage in ("", "export", "eager"):
+        return Answer(invalid=reply.death, stage=stage)
+    if reply.timed_out:
+        failure = Failure("timeout", stage, "", reply.death, log)
+    elif reply.death:
+        failure = from_death(reply.death, stage, log)
+    elif report is None:
+        return Answer()
+    elif report.kind == "invalid":
+        return Answer(invalid=report.message, stage=stage)
+    else:
+        failure = from_report(report, log)
+    mismatches = report.mismatches if report else []
+    return Answer(failure, origins=_origins(failure, reply), mismatches=mismatches)
+
+
+def _origins(failure: Failure, reply: Reply) -> list[str]:
+    """The stack traces of the kernel that was called last, or that the C++ compiler names."""
+    if failure.stage == "run":
+        calls = re.findall(rf"^{CALL_MARK}(\S+)\n", reply.log, re.MULTILINE)
+        return reply.origins.get(calls[-1], []) if calls else []
+    named = re.search(r"In .*?\b(cpp_fused\w+)", failure.details)
+    kernels = [key for key in reply.origins if named and key.startswith(named[1] + ":")]
+    return reply.origins[kernels[0]] if kernels else []

@@ -1,0 +1,67 @@
+"""What the fork server does once, so that its children need not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torch._inductor.compile_fx
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+from .._case.job import Job
+from .._errors import InputError
+from .._torch import fast_build, harness, loading
+
+
+@dataclass
+class _Inherited:
+    """What a server leaves ready for its children."""
+
+    threads: int = field(default_factory=torch.get_num_threads)
+    runtimes: Path = field(default_factory=fast_build.runtime_cache)
+    warm: bool = False
+
+
+inherited = _Inherited()
+
+
+def prepare(job: Job, scratch: Path) -> None:
+    """Do what every child would otherwise do again."""
+    warnings.simplefilter("ignore")
+    # A child hangs in its first parallel loop if its parent has ever run one.
+    torch.set_num_threads(1)
+    loading.import_modules(job.case.setup)
+    if job.task != "query" or inherited.warm:
+        return
+    inherited.warm = True
+    try:
+        pick_vec_isa()  # its probes are kept in the user's own cache
+        with contextlib.ExitStack() as stack:
+            stack.callback(
+                os.environ.update, TORCHINDUCTOR_CACHE_DIR=str(inherited.runtimes.parent)
+            )
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "cache")
+            _warm_up(job, scratch)
+    except Exception as error:
+        cause = harness.describe(error, "compile").message
+        raise InputError(f"Inductor cannot compile even a trivial program here: {cause}") from error
+
+
+def _warm_up(job: Job, scratch: Path) -> None:
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Softmax(1))
+    program = torch.export.export(model, (torch.ones(2, 2),))
+    compiler = harness.COMPILERS[job.case.setup.target]
+    build = fast_build.FastBuild(inherited.runtimes, scratch, lambda **event: None, until="runtime")
+    with (
+        torch.no_grad(),
+        contextlib.suppress(fast_build.StagePassed),
+        contextlib.ExitStack() as stack,
+    ):
+        if job.case.setup.target == "aoti":
+            stack.enter_context(build.installed())
+        compiler(program, {}, str(scratch), lambda stage: None)(torch.ones(2, 2))
+    torch._dynamo.reset()
