@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import shutil
 import tarfile
 import tempfile
@@ -9,15 +10,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from .._common.files import replacing
-from . import layout
+from . import layout, limits, words
 from .folder import read_manifest
 from .storage import TraceError
 
 _TOP = "trace"
 # Unpacking stops before it fills the disk.
 _FREE_BYTES_KEPT = 10**8
+_REMEDY = "if you trust it, unpack it with tar and give the folder"
 
 
 def pack(folder: Path, archive: Path) -> str:
@@ -70,23 +73,96 @@ def opened(path: Path) -> Iterator[Path]:
 def _unpack(archive: Path, folder: Path) -> None:
     """Plain files only, and none outside `folder`."""
     try:
-        if not tarfile.is_tarfile(archive):
-            hint = "; `inductor-trace import` reads logs" if ".log" in archive.name else ""
-            raise TraceError(f"{archive} is neither a trace folder nor an archive of one{hint}")
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                name = PurePosixPath(member.name)
-                if name.is_absolute() or ".." in name.parts or {"\\", ":"} & set(member.name):
-                    raise TraceError(f"{archive} has a file outside its folder: {member.name!r}")
+        with _open_tar(archive) as tar:
+            for member in _members(tar, archive):
                 if not member.isfile() or (content := tar.extractfile(member)) is None:
                     continue
                 if member.size > shutil.disk_usage(folder).free - _FREE_BYTES_KEPT:
                     raise TraceError(f"{archive} is too large to unpack in {folder.parent}")
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / name).open("wb") as file:
+                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / member.name).open("wb") as file:
                     shutil.copyfileobj(content, file)
-            # Only at its very end does gzip notice that the file is cut off or altered.
-            while tar.fileobj and tar.fileobj.read(1 << 20):
-                pass
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+    # ValueError and RecursionError come from headers that tarfile cannot follow.
+    except (
+        tarfile.TarError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        OSError,
+        ValueError,
+        RecursionError,
+    ) as error:
         raise TraceError(f"{archive} is damaged or cannot be read: {error}") from error
+
+
+def _open_tar(archive: Path) -> tarfile.TarFile:
+    try:
+        return _Tar.open(archive)
+    except tarfile.ReadError:
+        hint = "; `inductor-trace import` reads logs" if ".log" in archive.name else ""
+        raise TraceError(
+            f"{archive} is neither a trace folder nor an archive of one{hint}"
+        ) from None
+
+
+def _members(tar: tarfile.TarFile, archive: Path) -> Iterator[tarfile.TarInfo]:
+    """Each is judged by its header, before its content is read."""
+    most_bytes, most_members = limits.unpacked_bytes(archive), limits.members(archive)
+    too_large = TraceError(
+        f"{archive} unpacks to more than its limit of {words.size(most_bytes)}; {_REMEDY}"
+    )
+    content = 0
+    for count, member in enumerate(iter(tar.next, None), 1):
+        name = PurePosixPath(member.name)
+        if name.is_absolute() or ".." in name.parts or {"\\", ":"} & set(member.name):
+            raise TraceError(f"{archive} has a file outside its folder: {member.name!r}")
+        if len(name.parts) > limits.PATH_DEPTH:
+            raise TraceError(f"{archive} nests folders over the limit of {limits.PATH_DEPTH} deep")
+        if count > most_members:
+            raise TraceError(
+                f"{archive} has more than its limit of {most_members:,} members; {_REMEDY}"
+            )
+        if member.size > limits.FILE_BYTES and name.name != layout.INPUTS_FILE:
+            raise TraceError(
+                f"{archive}: {member.name!r} is over the limit of "
+                f"{words.size(limits.FILE_BYTES)} for one file"
+            )
+        # A sparse file is larger than its place in the archive.
+        content += abs(member.size)
+        if max(content, tar.offset) > most_bytes:
+            raise too_large
+        yield member
+    # Only at its very end does gzip notice that the file is cut off or altered.
+    while tar.fileobj and (rest := tar.fileobj.read(1 << 20)):
+        if rest.count(0) != len(rest):
+            raise tarfile.TarError("a header fails its checksum")
+        if tar.fileobj.tell() > most_bytes:
+            raise too_large
+
+
+class _Tar(tarfile.TarFile):
+    """tarfile would read a header of any size into memory, and keep every header."""
+
+    def next(self) -> tarfile.TarInfo | None:
+        file = self.fileobj
+        self.fileobj = _HeaderReader(file)  # type: ignore[assignment]
+        try:
+            member = super().next()
+        finally:
+            self.fileobj = file
+        self.members: list[tarfile.TarInfo] = []
+        self.pax_headers = {}
+        return member
+
+
+class _HeaderReader:
+    def __init__(self, file: Any) -> None:
+        self._file, self._left = file, limits.TAR_HEADER_BYTES
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, count: int) -> Any:
+        self._left -= count
+        if count < 0 or self._left < 0:
+            limit = words.size(limits.TAR_HEADER_BYTES)
+            raise tarfile.TarError(f"a header is over the limit of {limit}")
+        return self._file.read(count)

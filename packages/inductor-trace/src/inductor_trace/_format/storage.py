@@ -8,9 +8,12 @@ from typing import TypeVar
 
 import msgspec
 
+from .._common.archives import ArchiveError, check_nesting
 from .._common.files import write_atomic
+from . import limits, words
 
 T = TypeVar("T")
+_CHUNK = 1 << 20
 
 
 class TraceError(Exception):
@@ -19,11 +22,32 @@ class TraceError(Exception):
 
 def read(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+        _refuse_large(path)
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        refuse_deep_json(data, str(path))
+        return msgspec.json.decode(data, type=kind)
     except OSError as error:
         raise TraceError(f"the trace is damaged: {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise TraceError(f"the trace is damaged: {path}: {error}") from error
+
+
+def refuse_deep_json(data: bytes, name: str) -> None:
+    if data.count(b"[") + data.count(b"{") > limits.JSON_DEPTH:
+        chunks = (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK))
+        try:
+            check_nesting(chunks, limits.JSON_DEPTH, name)
+        except ArchiveError as error:
+            raise TraceError(str(error)) from None
+
+
+def _refuse_large(path: Path) -> None:
+    if path.stat().st_size > limits.FILE_BYTES:
+        raise TraceError(
+            f"{path} is over the limit of {words.size(limits.FILE_BYTES)} for one file"
+        )
+    if not path.is_file():
+        raise TraceError(f"the trace is damaged: {path} is not a plain file")
 
 
 def encode(value: object) -> bytes:
@@ -55,6 +79,7 @@ def write(path: Path, value: object) -> None:
 def read_text(path: Path) -> str | None:
     """An artifact's text with plain line ends, or None if it was not kept."""
     try:
+        _refuse_large(path)
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
         return None

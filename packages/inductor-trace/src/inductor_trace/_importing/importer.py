@@ -10,7 +10,7 @@ import msgspec
 
 from .._common.files import write_atomic
 from .._common.text import counted
-from .._format import layout
+from .._format import layout, limits
 from .._format.folder import Manifest, Options, staged
 from .._format.gaps import Missing
 from .._format.model import Gap
@@ -85,6 +85,10 @@ class _Importer:
             self._records += 1
             key = record.rank, record.pid if record.pid < _LARGEST_PID else 0
             if key not in processes:
+                if len(processes) == limits.PROCESSES_IN_A_LOG:
+                    raise TraceError(
+                        f"{file} has more than the limit of {len(processes):,} processes"
+                    )
                 # A launcher counts the ranks of one machine only.
                 rank = record.rank if named_rank is None else named_rank
                 processes[key] = ProcessLog(self._folder, rank, self._quote)

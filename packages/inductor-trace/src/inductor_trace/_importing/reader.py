@@ -13,7 +13,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,8 @@ from typing import IO, Any
 
 import msgspec
 
-from .._format.storage import TraceError
+from .._format import limits, words
+from .._format.storage import TraceError, refuse_deep_json
 from .._parsing import records
 
 # What torchrun, torch's own logging, srun and mpirun put before each line of a rank.
@@ -30,6 +31,9 @@ _HEADER = re.compile(rb"[VDIWEC]\d{4} \d\d:\d\d:\d\d\.\d+ +(\d{1,20}) [^\]]*\] (
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _RECORD_LIKE = re.compile(rb'\.py:\d+\]\W{1,4}\{"')
 _LOGGED = re.compile(rb"[VDIWEC]\d{4} \d\d:\d\d")
+_GZIP = b"\x1f\x8b"
+# The unfinished records of all ranks together may be this many times the limit for one.
+_OPEN_RECORDS = 8
 
 
 @dataclass
@@ -63,6 +67,7 @@ class Reader:
         # The lines of several ranks can alternate in one file.
         unfinished: dict[int | None, _Open] = {}
         last: _Open | None = None
+        held = 0
         for number, line in enumerate(self._lines(), 1):
             rank, current = None, last
             if line[0] != 9 and b"\x1b" in line:
@@ -72,11 +77,12 @@ class Reader:
                 # A space after the prefix is its own; a tab is the payload's.
                 line, current = line[prefix.end() :] or b"\n", unfinished.get(rank)
             if line[0] == 9 and current:
-                current.data += line[1:]
-                if len(current.data) > self._max_bytes:
-                    self._refuse(current.record.line)
+                held += self._extend(current, line[1:], held)
+            elif line[0] == 9 and number == 1:
+                self._damaged(number, "the log starts in the middle of a record")
             elif header := _HEADER.search(line, 0, 1000):
                 if rank in unfinished:
+                    held -= len(unfinished[rank].data)
                     yield from self._finish(unfinished.pop(rank))
                 last = None
                 if record := self._start(number, rank, int(header[1]), line[header.start(2) :]):
@@ -93,30 +99,48 @@ class Reader:
                 if current and len(current.interruptions) < 3:
                     current.interruptions.append(len(current.data))
             elif current:
-                current.data += line  # An editor has trimmed the tab of an empty line.
+                # An editor has trimmed the tab of an empty line.
+                held += self._extend(current, line, held)
         for current in unfinished.values():
             yield from self._finish(current)
+
+    def _extend(self, current: _Open, text: bytes, held: int) -> int:
+        current.data += text
+        if len(current.data) > self._max_bytes:
+            self._refuse(current.record.line)
+        if held > _OPEN_RECORDS * self._max_bytes:
+            self._refuse(current.record.line, "the ranks' unfinished records are", _OPEN_RECORDS)
+        return len(text)
 
     def _lines(self) -> Iterator[bytes]:
         count = 0
         with ExitStack() as stack:
             try:
+                _check_gzip(self._path)
                 file = _decoded(stack.enter_context(self._path.open("rb")), stack)
                 for count, line in enumerate(iter(partial(file, self._max_bytes + 1), b""), 1):
+                    if line[0] != 9 and _joins_records(line):
+                        raise TraceError(
+                            f"{self._path}:{count}: its lines end in a carriage return (CR) alone; "
+                            "convert it with: tr '\\r' '\\n'"
+                        )
                     if len(line) > self._max_bytes:
                         self._refuse(count)
                     # Not only at the start: logs get joined.
                     yield line.removeprefix(codecs.BOM_UTF8) or b"\n"
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                self._damaged(count + 1, f"the compressed file ends early or is damaged: {error}")
+            except EOFError:
+                self._damaged(count + 1, "the compressed file ends early")
+            except (zlib.error, gzip.BadGzipFile) as error:
+                raise TraceError(f"{self._path}: the compressed file is damaged: {error}") from None
             except OSError as error:
                 raise TraceError(f"cannot read {self._path}: {error.strerror}") from error
 
     def _start(self, number: int, rank: int | None, pid: int, text: bytes) -> Record | None:
         text = text.rstrip()
+        refuse_deep_json(text, f"{self._path}:{number}: this record")
         try:
             fields = msgspec.json.decode(text.decode("utf-8", "replace"))
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError:
             fields = loose_json(text.decode("utf-8", "replace"))
         if isinstance(fields, dict) and fields:
             return Record(number, rank, pid, text, fields)
@@ -140,9 +164,9 @@ class Reader:
                     return
         self._damaged(record.line, f"the payload of {kind_of(record)} fails its checksum")
 
-    def _refuse(self, line: int) -> None:
+    def _refuse(self, line: int, what: str = "this record is", times: int = 1) -> None:
         raise TraceError(
-            f"{self._path}:{line}: this record is over {self._max_bytes / 1e6:g} MB; "
+            f"{self._path}:{line}: {what} over {times * self._max_bytes / 1e6:g} MB; "
             "if it is a real one, raise --max-record-mb"
         )
 
@@ -155,16 +179,43 @@ def kind_of(record: Record) -> str:
 def loose_json(text: str) -> Any:
     """Python's own dialect, which torch writes, has NaN and lone surrogates. None if not JSON."""
     try:
+        refuse_deep_json(text.encode(), "a payload")
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, TraceError):
         return None
+
+
+def _joins_records(line: bytes) -> bool:
+    """Whether a header is followed by CR and more of the log. A progress bar's CR comes before."""
+    first = _RECORD_LIKE.search(line) if b"\r" in line else None
+    if first is None or (end := line.find(b"\r", first.end())) < 0:
+        return False
+    return line.startswith(b"\t", end + 1) or bool(_RECORD_LIKE.search(line, end))
+
+
+def _check_gzip(path: Path) -> None:
+    """Unpack it once, to know its size and its checksum before any record is used."""
+    if not path.is_file():  # A pipe can be read only once.
+        return
+    # What came before a cut-off end is still of use.
+    with path.open("rb") as raw, suppress(EOFError):
+        if raw.peek(2)[:2] != _GZIP:
+            return
+        most = limits.unpacked_bytes(path)
+        with gzip.GzipFile(fileobj=raw) as file:
+            while file.read(1 << 20):
+                if file.tell() > most:
+                    raise TraceError(
+                        f"{path} unpacks to more than its limit of {words.size(most)}; "
+                        "if you trust it, unpack it with gunzip"
+                    )
 
 
 def _decoded(raw: io.BufferedReader, stack: ExitStack) -> Callable[[int], bytes]:
     """What reads one line as UTF-8, of at most about the given size."""
     file: IO[bytes] = raw
     start = raw.peek(2)[:2]
-    if start == b"\x1f\x8b":
+    if start == _GZIP:
         file = unpacked = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=raw)))
         start = unpacked.peek(2)[:2]
     if start not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):

@@ -44,9 +44,11 @@ class Side:
     def _settings(self, compile_id: str) -> dict[str, str]:
         if compile_id not in self._compiles or Path(compile_id).name != compile_id:
             return {}
-        text = storage.read_text(self._folder / layout.COMPILES / compile_id / layout.METRICS_FILE)
+        file = self._folder / layout.COMPILES / compile_id / layout.METRICS_FILE
+        text = storage.read_text(file) or "{}"
+        storage.refuse_deep_json(text.encode(), str(file))
         try:
-            return settings.from_metrics(json.loads(text or "{}"))
+            return settings.from_metrics(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise storage.TraceError(f"the trace is damaged: metrics of {compile_id}") from error
 
