@@ -10,9 +10,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from .._common.text import counted, plain
-from .._format import words
 from .._format.archive import opened
-from .._format.gaps import missing_in
+from .._format.gaps import why_incomplete
 from .._format.load import load
 from .._format.model import Call, Trace
 from .._format.storage import TraceError
@@ -76,7 +75,7 @@ def check(
 ) -> None:
     """Raise `CheckError` if the trace in `folder` exceeds a limit on any rank.
 
-    A failed or unfinished compile always fails, and so does a trace with no compile.
+    A failed compile always fails, and so does a trace that is incomplete or has no compile.
 
     Args:
         max_kernels: The most kernel calls in all graphs together.
@@ -101,7 +100,9 @@ def violations(path: Path, limits: Limits) -> list[Violation]:
         found = [*_always_checked(trace, side, limits), *_over_limits(trace, side, limits)]
         if limits.against is not None:
             with opened(limits.against) as earlier:
-                found += _regressions(Side(load(earlier), earlier), side, limits.time_threshold)
+                baseline = Side(load(earlier), earlier)
+                found += _incomplete("baseline", baseline, limits)
+                found += _regressions(baseline, side, limits.time_threshold)
     return found
 
 
@@ -109,12 +110,7 @@ def _always_checked(trace: Trace, side: Side, limits: Limits) -> Iterator[Violat
     """What fails without any limit. An incomplete trace must not pass as a good one."""
     if not trace.compiles:
         yield Violation("complete", "Nothing was compiled, so there is nothing to check.")
-    if ending := words.abnormal_exit(trace.exit_code):
-        yield Violation("complete", f"The trace is incomplete: {ending}.")
-    counts_kernels = limits.max_kernels is not None or limits.against is not None
-    for gap in trace.gaps:
-        if (missing := missing_in(gap)) and (counts_kernels or not missing.only_kernels):
-            yield Violation("complete", f"The trace is incomplete: {gap.part}: {gap.reason}")
+    yield from _incomplete("trace", side, limits)
     if failures := side.trace.failures:
         yield Violation(
             "failures", counted(len(failures), "failed compile"), _causes(side, failures)
@@ -123,6 +119,14 @@ def _always_checked(trace: Trace, side: Side, limits: Limits) -> Iterator[Violat
         if difference.can_hang:
             cause = _cause(side.lines(difference.file, difference.line), difference.reason)
             yield Violation("collectives", difference.title, (cause,))
+
+
+def _incomplete(noun: str, side: Side, limits: Limits) -> Iterator[Violation]:
+    # The collectives of several ranks are compared by their kernel calls.
+    kernels = limits.max_kernels is not None or limits.against is not None or side.ranks > 1
+    times = limits.time_threshold is not None
+    for reason in why_incomplete(side.trace, kernels=kernels, times=times):
+        yield Violation("complete", f"The {noun} is incomplete: {reason}")
 
 
 def _over_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation]:
@@ -155,6 +159,8 @@ def _regressions(before: Side, after: Side, time_threshold: float | None) -> Ite
     def causes(changes: list[Change]) -> tuple[Cause, ...]:
         return tuple(_cause(c.lines_after, f"{c.title}: {c.detail}") for c in changes)
 
+    for reason in diff.untimed:
+        yield Violation("complete", f"The times are incomplete: {reason}")
     for subject in _CHECK_NAMES:
         if new := [c for c in diff.changes if (c.subject, c.how) == (subject, "added")]:
             count = counted(sum(change.count for change in new), f"new {subject}")

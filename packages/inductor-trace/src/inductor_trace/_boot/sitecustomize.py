@@ -21,6 +21,22 @@ def _start(_torch: object) -> None:
         join_launch()
     except Exception as error:
         print(f"inductor-trace: process {os.getpid()} is not traced: {error}", file=sys.stderr)
+        _leave_gap(f"process {os.getpid()} could not be traced: {error}")
+
+
+def _leave_gap(reason: str) -> None:
+    """Write a `Process` by hand, since this interpreter may lack the package."""
+    import contextlib
+    import json
+    import pathlib
+
+    name = f"untraced-{os.getpid()}"
+    process = {"name": name, "rank": 0, "gaps": [{"part": "part of the program", "reason": reason}]}
+    with contextlib.suppress(OSError, KeyError):
+        folder = pathlib.Path(os.environ["INDUCTOR_TRACE_FOLDER"], "processes")
+        folder.mkdir(exist_ok=True)
+        (folder / f".{name}").write_text(json.dumps(process))
+        (folder / f".{name}").replace(folder / f"{name}.json")
 
 
 def _load(name: str, path: list[str]) -> object:

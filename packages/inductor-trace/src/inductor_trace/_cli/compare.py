@@ -42,7 +42,7 @@ def diff(
     ] = None,
     force: Force = False,
 ) -> None:
-    """Show what changed between two traces. Exits with 1 if anything did."""
+    """Show what changed between two traces. Exits with 1 if anything did, or one is incomplete."""
     if output:
         refuse_to_replace(output, force)
     with opened(before) as one, opened(after) as other:
@@ -53,7 +53,7 @@ def diff(
         print_json({"format": FORMAT, **_as_json(found)})
     else:
         DiffScreen().show(found)
-    raise typer.Exit(int(bool(found.changes)))
+    raise typer.Exit(int(bool(found.changes) or found.is_partial))
 
 
 def check(

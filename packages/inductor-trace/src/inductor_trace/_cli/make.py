@@ -12,7 +12,7 @@ from .._format import layout
 from .._format.folder import make_options, record_exit
 from .._format.load import load
 from .._importing.importer import MAX_RECORD_MB, import_logs
-from .._recording.launch import number_in_environment, start_trace
+from .._recording.launch import number_in_environment, started_trace
 from .._recording.run_program import check_program, exit_like, run_traced
 from .._views.files import write_views
 from .._views.terminal import Terminal
@@ -55,17 +55,17 @@ def run(
     check_program(program[0], module)
     arguments = ["-m", *program] if module else program
     folder = output.resolve()
-    start_trace(folder, arguments, options, force)
-    exit_code = run_traced(folder, arguments)
-    try:
-        # The last rank of a job to end writes the report. So does any rank that fails.
-        ended = record_exit(folder, exit_code)
-        if exit_code or ended >= (number_in_environment("LOCAL_WORLD_SIZE") or 1):
-            print_notes(write_views(folder))
-            if not quiet:
-                Terminal(load(folder), folder, output, stderr=True).summary()
-    except Exception as error:
-        print_notes([f"the report could not be written: {error}"])
+    with started_trace(folder, arguments, options, force):
+        exit_code = run_traced(folder, arguments)
+        try:
+            # The last rank of a job to end writes the report. So does any rank that fails.
+            ended = record_exit(folder, exit_code)
+            if exit_code or ended >= (number_in_environment("LOCAL_WORLD_SIZE") or 1):
+                print_notes(write_views(folder))
+                if not quiet:
+                    Terminal(load(folder), folder, output, stderr=True).summary()
+        except Exception as error:
+            print_notes([f"the report could not be written: {error}"])
     exit_like(exit_code)
 
 

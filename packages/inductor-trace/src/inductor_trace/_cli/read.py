@@ -10,6 +10,7 @@ import typer
 from .._common.cli import Force, Json
 from .._format import archive, layout, storage
 from .._format.archive import opened
+from .._format.gaps import incomplete_note, why_incomplete
 from .._format.load import load
 from .._format.model import Call, Graph, Trace
 from .._format.storage import TraceError
@@ -43,7 +44,9 @@ def show(
         elif json:
             calls = _select(trace, line, kernel)
             listed = [{"graph": graph.id, **call_json(call)} for graph, call in calls]
-            print_json({"format": trace.format, "calls": listed})
+            print_json(
+                {"format": trace.format, "calls": listed, "incomplete": why_incomplete(trace)}
+            )
         else:
             terminal = Terminal(trace, root, folder)
             title = " ".join(filter(None, (line, kernel)))
@@ -70,9 +73,9 @@ def pack(folder: Folder, output: File = None, force: Force = False) -> None:
     """Write DIR.tar.gz, which every command reads. It holds copies of your source files."""
     output = output or folder.resolve().with_name(f"{folder.resolve().name}.tar.gz")
     with opened(folder) as root:
-        load(root)
+        note = incomplete_note(load(root))
         refuse_to_replace(output, force)
-        print_notes([archive.pack(root, output)])
+        print_notes(filter(None, [archive.pack(root, output), note]))
     print(output.resolve())
 
 
@@ -84,10 +87,12 @@ def timeline(
     """Write compile phases and kernel times as a Chrome trace, for Perfetto."""
     refuse_to_replace(output, force)
     with opened(folder) as root:
-        events = chrome_trace(load(root), root)
+        trace = load(root)
+        events = chrome_trace(trace, root)
     if not any(event["ph"] == "X" for event in events["traceEvents"]):
         raise TraceError(f"{folder} has no recorded phases or kernel times")
     write_file(output, storage.encode(events))
+    print_notes(filter(None, [incomplete_note(trace)]))
     print(output.resolve())
 
 

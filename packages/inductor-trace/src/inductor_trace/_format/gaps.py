@@ -9,27 +9,57 @@ from __future__ import annotations
 import re
 from enum import Enum
 
-from .model import Gap
+from . import words
+from .model import Gap, Trace
 
 
 class Missing(Enum):
     EVENTS = "compiles and graph breaks"
     END_OF_COMPILE = "compile {} of {}"
     PART_OF_PROGRAM = "part of the program"
+    END_OF_PROGRAM = "the end of the program"
+    PROCESS = "the process {}"
+    COMPILE = "the compile {}"
+    RANKS = "{} of the job's {} ranks"
     RECORD = "the damaged record at {}:{}"
     MORE_RECORDS = "{} more damaged records"
     GRAPH = "a graph"
+    GRAPHS = "graphs"
+    CACHED_GRAPHS = "graphs from the cache"
+    FAILED_GRAPH = "a failed graph"
     CALLS = "kernel calls"
     SOME_CALLS = "{} kernel calls"
+    TIMES = "kernel times"
 
     def part(self, *details: object) -> str:
         """The value of `Gap.part`."""
         return self.value.format(*details)
 
-    @property
-    def only_kernels(self) -> bool:
-        """Whether graph breaks and recompiles can still be counted."""
-        return self in (Missing.GRAPH, Missing.CALLS, Missing.SOME_CALLS)
+
+# With these, graph breaks and recompiles can still be counted.
+_ONLY_KERNELS = (
+    Missing.GRAPH,
+    Missing.GRAPHS,
+    Missing.CACHED_GRAPHS,
+    Missing.FAILED_GRAPH,
+    Missing.CALLS,
+    Missing.SOME_CALLS,
+)
+
+
+def why_incomplete(trace: Trace, *, kernels: bool = True, times: bool = False) -> list[str]:
+    """The reasons why its counts may be too low. The keywords say what else is needed of it."""
+    unneeded = {None, *(() if kernels else _ONLY_KERNELS), *(() if times else [Missing.TIMES])}
+    reasons = [f"{gap.part}: {gap.reason}" for gap in trace.gaps if missing_in(gap) not in unneeded]
+    return [*filter(None, [words.abnormal_exit(trace.exit_code)]), *reasons]
+
+
+def incomplete_note(trace: Trace) -> str | None:
+    """One line for the top of a view."""
+    if not (reasons := why_incomplete(trace)):
+        return None
+    more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
+    return f"The trace is incomplete: {reasons[0]}{more}"
 
 
 def in_graph(part: str, graph_id: str) -> str:

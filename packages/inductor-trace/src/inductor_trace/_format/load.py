@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from . import layout
 from .archive import opened
-from .folder import read_manifest
+from .folder import Manifest, read_manifest
 from .gaps import Missing
 from .model import Compile, Gap, Graph, GraphBreak, Process, Trace
 from .storage import TraceError, read
@@ -29,21 +29,20 @@ def load(folder: str | os.PathLike[str]) -> Trace:
 
 def _load(root: Path) -> Trace:
     manifest = read_manifest(root)
+    # Each list is read before what it lists, so a run that still writes loses nothing here.
+    processes = [read(path, Process) for path in _entries(root / layout.PROCESSES, ".json")]
+    processes.sort(key=lambda process: process.rank)
     compiles = [
         read(path / layout.COMPILE_FILE, Compile) for path in _entries(root / layout.COMPILES)
     ]
     compiles.sort(key=lambda compile: (compile.rank, compile.started or math.inf))
-    processes = [read(path, Process) for path in _entries(root / layout.PROCESSES, ".json")]
-    processes.sort(key=lambda process: process.rank)
-    gaps = [*manifest.gaps, *(gap for process in processes for gap in process.gaps)]
-    ended = "log" if manifest.imported else "process"
-    gaps += [
-        Gap(
-            Missing.END_OF_COMPILE.part(compile.id, compile.function),
-            f"the {ended} ended before it finished",
-        )
-        for compile in compiles
-        if not compile.finished
+    graphs = _graphs(root, compiles)
+    gaps = [
+        *_lost(manifest, processes, compiles, graphs),
+        *manifest.gaps,
+        *(gap for process in processes for gap in process.gaps),
+        *_unfinished(manifest, compiles),
+        *_absent_ranks(manifest, processes, compiles),
     ]
     return Trace(
         format=manifest.format,
@@ -51,7 +50,7 @@ def _load(root: Path) -> Trace:
         exit_code=manifest.exit_code,
         profiled=manifest.options.profile,
         imported=manifest.imported,
-        graphs=_graphs(root, compiles),
+        graphs=graphs,
         graph_breaks=_merge_breaks(b for compile in compiles for b in compile.graph_breaks),
         recompiles=tuple(compile.recompile for compile in compiles if compile.recompile),
         failures=tuple(compile.failure for compile in compiles if compile.failure),
@@ -59,6 +58,43 @@ def _load(root: Path) -> Trace:
         processes=tuple(processes),
         gaps=tuple(dict.fromkeys(gaps)),
     )
+
+
+def _lost(
+    manifest: Manifest, processes: list[Process], compiles: list[Compile], graphs: Iterable[Graph]
+) -> Iterator[Gap]:
+    """What one file of the trace names, and the folder lacks."""
+    # An older trace has no lists, but whatever compiled was a process.
+    named = manifest.processes or (["that compiled"] if compiles and not processes else [])
+    for name in sorted(set(named) - {process.name for process in processes}):
+        yield Gap(Missing.PROCESS.part(name), f"its file is missing from {layout.PROCESSES}/")
+    named = [name for process in processes for name in process.compiles]
+    named += [graph.compile_id for graph in graphs if graph.compile_id]
+    for name in sorted(set(named) - {compile.id for compile in compiles}):
+        yield Gap(Missing.COMPILE.part(name), f"its folder is missing from {layout.COMPILES}/")
+
+
+def _unfinished(manifest: Manifest, compiles: list[Compile]) -> Iterator[Gap]:
+    ended = "log" if manifest.imported else "process"
+    for compile in compiles:
+        if not compile.finished:
+            part = Missing.END_OF_COMPILE.part(compile.id, compile.function)
+            yield Gap(part, f"the {ended} ended before it finished")
+    if manifest.exits < manifest.starts:
+        yield Gap(Missing.END_OF_PROGRAM.part(), "it is still running, or was killed")
+
+
+def _absent_ranks(
+    manifest: Manifest, processes: list[Process], compiles: list[Compile]
+) -> Iterator[Gap]:
+    """A rank that has begun in this folder is not absent, even if it has compiled nothing."""
+    size = max((process.world_size or 0 for process in processes), default=0)
+    present = max(manifest.starts, len({compile.rank for compile in compiles}))
+    # A `record` block that one rank enters is about that rank alone.
+    is_one_block = manifest.exit_code is None and present <= 1
+    if present < size and not is_one_block:
+        reason = "they compiled nothing, were not traced, or wrote to another folder"
+        yield Gap(Missing.RANKS.part(size - present, size), reason)
 
 
 def _entries(folder: Path, suffix: str | None = None) -> list[Path]:

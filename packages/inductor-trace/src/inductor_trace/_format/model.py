@@ -255,6 +255,8 @@ class Process(Struct, kw_only=True):
     world_size: int | None = None
     torch: str | None = None
     python: str | None = None
+    compiles: list[str] = []
+    """The names of its folders under `compiles/`."""
     gaps: list[Gap] = []
 
 

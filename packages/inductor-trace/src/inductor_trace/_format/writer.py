@@ -12,14 +12,23 @@ from pathlib import Path
 
 from .._common.files import folder_lock, write_atomic
 from . import layout, storage
+from .folder import list_process
+from .liveness import InUse
 from .model import Compile, Gap, Graph, Process
 from .times import Span, Times
 
 
 class Writer:
-    def __init__(self, folder: Path, process: Process, rank: int | None, sources: bool) -> None:
-        """Give `process` a name that no other of the launch has. `rank` is None outside a job."""
-        self._folder, self.process = folder, process
+    def __init__(
+        self, folder: Path, process: Process, rank: int | None, *, sources: bool, live: bool
+    ) -> None:
+        """Give `process` a name that no other of the launch has. `rank` is None outside a job.
+
+        A `live` process can be killed at any time, so it lists each part as soon as it exists.
+        """
+        self._folder, self.process, self._live = folder, process, live
+        self._listed: set[str] = set()
+        self._in_use: InUse | None = None
         self._keep_sources = sources
         self._copied: set[str] = set()
         if rank is None:
@@ -30,7 +39,15 @@ class Writer:
             name = next(name for name in names if not self._process_path(name).exists())
             process.name, process.rank = name, rank or 0
             self.write_process()
+            if live:
+                list_process(folder, name)
+                # The process may outlive the command that started it.
+                self._in_use = InUse(folder)
         self.prefix = "" if name == "p0" else f"{name}-"
+
+    def close(self) -> None:
+        if self._in_use:
+            self._in_use.release()
 
     def add_gap(self, gap: Gap) -> None:
         if gap not in self.process.gaps:
@@ -57,6 +74,11 @@ class Writer:
             storage.write(folder / layout.COMPILE_FILE, compile)
         else:
             _write_folder(folder, {layout.COMPILE_FILE: storage.encode(compile)})
+        if compile.id not in self._listed:
+            self._listed.add(compile.id)
+            self.process.compiles.append(compile.id)
+            if self._live:
+                self.write_process()
         places = (compile, compile.recompile, compile.failure, *compile.graph_breaks)
         self._copy_sources(place.file for place in places if place and place.file)
 

@@ -121,7 +121,9 @@ class ProcessLog:
         if earlier := self._latest.get(frame_id):
             earlier.close()
         if self._writer is None:
-            self._writer = Writer(self._folder, self._process, self._rank, sources=False)
+            self._writer = Writer(
+                self._folder, self._process, self._rank, sources=False, live=False
+            )
             self._extra = ExtraRecords(
                 self._folder / layout.PROCESSES / f"{self._process.name}-records"
             )

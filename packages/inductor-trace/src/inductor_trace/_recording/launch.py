@@ -5,36 +5,85 @@ from __future__ import annotations
 import hashlib
 import multiprocessing
 import os
+import platform
+import time
 import uuid
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from .._format.folder import Manifest, Options, claim
+from .._format.folder import Manifest, Options, claim, is_running
 
 VARIABLE = "INDUCTOR_TRACE_FOLDER"
 _BOOT = str(Path(__file__).parents[1] / "_boot")
+_PEER_SECONDS = 60.0
 
 # How often this process has started a trace in each folder: peers share their n-th trace.
 _starts: Counter[Path] = Counter()
 
 
-def start_trace(folder: Path, command: list[str], options: Options, force: bool) -> None:
-    """Make `folder` a new trace, or join the one that a peer of this launch has made."""
-    launch = hashlib.sha256(f"{_launch_name()} {_starts[folder]}".encode()).hexdigest()[:16]
-    claim(folder, Manifest(launch=launch, command=tuple(command), options=options), force)
-    _starts[folder] += 1
+@contextmanager
+def started_trace(
+    folder: Path, command: list[str], options: Options, force: bool
+) -> Iterator[None]:
+    """Make `folder` a new trace, or join the one that a peer of this launch has made.
+
+    The trace is incomplete until the block has called `record_exit`.
+    """
+    name, number = _launch_name(), _starts[folder]
+    # A peer may still be finishing the launch's previous trace in this folder.
+    deadline = time.monotonic() + _PEER_SECONDS
+    while force and number and is_running(folder, _hashed(f"{name} {number - 1}")):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.05)
+    manifest = Manifest(
+        launch=_hashed(f"{name} {number}"),
+        command=tuple(command),
+        options=options,
+        starts=1,
+        nodes=_node(),
+    )
+    with claim(folder, manifest, force):
+        _starts[folder] += 1
+        yield
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _node() -> dict[str, str]:
+    """This machine's entry in `Manifest.nodes`."""
+    if not _is_multi_node():
+        return {}
+    launcher = _torchrun_folder() or f"{platform.node()} {os.getppid()}"
+    return {os.environ.get("GROUP_RANK", ""): _hashed(launcher)}
+
+
+def _is_multi_node() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+
+
+def _torchrun_folder() -> str | None:
+    """Each torchrun process makes a folder with a random name, and keeps it over restarts."""
+    # Of the form <that folder>/attempt_<n>/<local rank>/error.json.
+    file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    return str(Path(file).parent.parent.parent) if file else None
 
 
 def _launch_name() -> str:
     env = os.environ
+    slurm_job = f"{env.get('SLURM_JOB_ID')} {env.get('SLURM_RESTART_COUNT')}"
     # A run id can be one that the user gives every time, so it only counts across machines.
-    if "TORCHELASTIC_RUN_ID" in env and env.get("GROUP_WORLD_SIZE", "1") != "1":
-        return f"{env['TORCHELASTIC_RUN_ID']} {env.get('MASTER_ADDR')} {env.get('MASTER_PORT')}"
-    if env.get("TORCHELASTIC_ERROR_FILE"):
-        # Of the form <folder of this launch>/attempt_<n>/<local rank>/error.json.
-        return str(Path(env["TORCHELASTIC_ERROR_FILE"]).parent.parent.parent)
+    if _is_multi_node():
+        shared = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "GROUP_WORLD_SIZE")
+        return f"{[env.get(name) for name in shared]} {slurm_job}"
+    if folder := _torchrun_folder():
+        return folder
     if "SLURM_STEP_ID" in env and env.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        return f"{env.get('SLURM_JOB_ID')} {env['SLURM_STEP_ID']}"
+        return f"{slurm_job} {env['SLURM_STEP_ID']}"
     if multiprocessing.parent_process() is not None:
         # Random for each main process, and inherited by its workers.
         return hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()

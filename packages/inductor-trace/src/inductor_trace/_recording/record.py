@@ -7,15 +7,18 @@ import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._common.text import error_line
 from .._format.archive import pack
-from .._format.folder import Options, make_options, read_manifest
+from .._format.folder import Options, make_options, read_manifest, record_exit
+from .._format.gaps import Missing
 from .._format.layout import ARCHIVE
+from .._format.model import Gap
 from .._format.storage import TraceError
-from .launch import child_variables, inherited_folder, start_trace
+from .launch import child_variables, inherited_folder, started_trace
 
 if TYPE_CHECKING:
     from .inductor.hooks import Recorder
@@ -63,8 +66,9 @@ def record(
                 stack.callback(_recorders[-1].flush)
         else:
             recorder = _new_recorder(root, options)
-            start_trace(root, sys.argv, options, force)
+            stack.enter_context(started_trace(root, sys.argv, options, force))
             stack.callback(_finish, root, on_finish)
+            stack.enter_context(_recording_exit(root))
             stack.enter_context(_environment(child_variables(root)))
             stack.enter_context(_running(recorder))
         yield
@@ -101,8 +105,25 @@ def _running(recorder: Recorder) -> Iterator[None]:
     finally:
         _recorders.remove(recorder)
         recorder.stop()
+        recorder.session.close()
         if _recorders:
             _recorders[-1].start()
+
+
+@contextmanager
+def _recording_exit(folder: Path) -> Iterator[None]:
+    pid, gap = os.getpid(), None
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            gap = Gap(Missing.END_OF_PROGRAM.part(), f"it raised {error_line(error)}")
+        raise
+    finally:
+        # If this cannot be written, the trace says that it has not ended.
+        with suppress(OSError, TraceError):
+            if os.getpid() == pid:
+                record_exit(folder, None, gap)
 
 
 @contextmanager

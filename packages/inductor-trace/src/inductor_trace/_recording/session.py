@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class Session:
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._writer: Writer | None = None
-        self._warned = False
+        self._unwritten: dict[Gap, None] = {}
 
     @property
     def activity(self) -> Activity | None:
@@ -87,7 +87,7 @@ class Session:
                 rank, ranks = self._rank_and_size()
                 process = Process(name="", rank=0, world_size=ranks, torch=self._torch_version)
                 process.python = platform.python_version()
-                self._writer = Writer(self._folder, process, rank, sources)
+                self._writer = Writer(self._folder, process, rank, sources=sources, live=True)
             return self._writer
 
     def gap(self, part: str, reason: str) -> None:
@@ -95,9 +95,21 @@ class Session:
             with self._lock:
                 self.writer.add_gap(Gap(part, reason))
         except Exception as error:
-            if not self._warned:
-                self._warned = True
+            if not self._unwritten:
                 print(f"inductor-trace: cannot write to {self._folder}: {error}", file=sys.stderr)
+            self._unwritten[Gap(part, reason)] = None
+
+    def flush(self) -> None:
+        """Try again to store the gaps that could not be written, as when the disk was full."""
+        if self._unwritten:
+            with self._lock, suppress(Exception):
+                for gap in self._unwritten:
+                    self.writer.add_gap(gap)
+                self.writer.write_process()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
 
     @contextmanager
     def guard(self, part: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ import msgspec
 from .._analysis.findings import findings
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
+from .._format.gaps import why_incomplete
 from .._format.model import Call, Graph, Trace
 
 # Bulky, and only of use for drawing. They are in each graph's graph.json.
@@ -21,6 +22,7 @@ def as_json(trace: Trace) -> dict[str, Any]:
     return {
         **msgspec.structs.asdict(trace),
         "graphs": [_graph(graph) for graph in trace.graphs],
+        "incomplete": why_incomplete(trace),
         "findings": findings(ranks.deduplicated, totals, ranks.differences),
         "rank_differences": ranks.differences,
         "compile_seconds": dict(compile_phases(ranks.deduplicated)),

@@ -19,7 +19,9 @@ _CHANGES, _LINES, _NOTES = 20, 3, 3
 
 class DiffScreen(Screen):
     def show(self, diff: Diff, same: str = "No changes.") -> None:
-        self._line((headline(diff) if diff.changes else same, "bold"), wrap=True)
+        self._line((headline(diff) if diff.changes or diff.is_partial else same, "bold"), wrap=True)
+        for reason in (*diff.incomplete, *diff.untimed)[:_NOTES]:
+            self._line((reason, "red"), wrap=True)
         for change in diff.changes[:_CHANGES]:
             self._change(change)
         if len(diff.changes) > _CHANGES:
@@ -57,7 +59,9 @@ class DiffScreen(Screen):
 def headline(diff: Diff) -> str:
     counts = Counter(change.kind for change in diff.changes)
     kinds = ", ".join(f"{kind} ({count})" for kind, count in counts.items())
-    return f"{counted(len(diff.changes), 'change')}: {kinds}" if counts else "No changes"
+    if counts:
+        return f"{counted(len(diff.changes), 'change')}: {kinds}"
+    return "The comparison is incomplete, and found no change" if diff.is_partial else "No changes"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -21,7 +21,8 @@ import jinja2
 from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
-from .._format import layout, storage, words
+from .._format import layout, storage
+from .._format.gaps import incomplete_note
 from .._format.model import Call, Compile, Graph, Source
 from .._format.places import Places
 from .diagrams import STYLES, Part
@@ -86,9 +87,7 @@ class _Data:
 
     def overview(self, drawings: Sequence[Drawing]) -> dict[str, Any]:
         trace, totals, places = self._trace, self._totals, self._places
-        notes = [self._ranks.note, why_no_times(trace, totals)]
-        if ending := words.abnormal_exit(trace.exit_code):
-            notes.append(f"This is what had finished when {ending}.")
+        notes = [self._ranks.note, why_no_times(trace, totals), incomplete_note(trace)]
         gaps = [(gap.part, gap.reason) for gap in trace.gaps]
         gaps += dict.fromkeys(("diagrams", d.problem) for d in drawings if d.problem)
         return {

@@ -15,6 +15,7 @@ from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
 from .._common.text import counted, plain
 from .._format import words
+from .._format.gaps import incomplete_note
 from .._format.layout import REPORT
 from .._format.model import Call, Graph, Source, Trace, Unfused
 from .._format.places import Places
@@ -45,6 +46,7 @@ class Terminal(Screen):
     def calls(self, title: str, calls: Sequence[tuple[Graph, Call]]) -> None:
         """Each call with its lines and its unfused neighbours, the costliest first."""
         self._line((title, "bold"), f": {counted(len(calls), 'call')}")
+        self._incomplete()
         for graph, call in sorted(calls, key=lambda pair: -self._totals.cost(pair[1]))[:_CALLS]:
             self._line()
             self._line((call.kernel, "bold"), wrap=True)
@@ -81,10 +83,13 @@ class Terminal(Screen):
         self._line((", ".join(facts), "bold"), wrap=True)
         if self._ranks.note:
             self._line(self._ranks.note, wrap=True)
-        if ending := words.abnormal_exit(trace.exit_code):
-            self._line((f"This is what had finished when {ending}.", "red"))
+        self._incomplete()
         if note := why_no_times(trace, self._totals):
             self._line((note, "yellow"), wrap=True)
+
+    def _incomplete(self) -> None:
+        if note := incomplete_note(self.trace):
+            self._line((note, "red"), wrap=True)
 
     def _findings(self) -> None:
         found = findings(self.trace, self._totals, self._ranks.differences)

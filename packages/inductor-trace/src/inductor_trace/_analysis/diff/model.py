@@ -71,3 +71,11 @@ class Diff(Struct, frozen=True):
     times: tuple[GraphTime, ...]
     notes: tuple[str, ...]
     """What could not be compared."""
+    incomplete: tuple[str, ...] = ()
+    """Why a change may be missing from `changes`."""
+    untimed: tuple[str, ...] = ()
+    """With a time threshold, the graphs that it could not be applied to."""
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.incomplete or self.untimed)

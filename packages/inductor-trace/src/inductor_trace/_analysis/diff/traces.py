@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from ..._common.text import counted
+from ..._format.gaps import why_incomplete
 from ..._format.model import Failure, Graph, GraphBreak, Recompile
 from ..._format.storage import TraceError
 from ..._format.words import duration
@@ -37,16 +38,28 @@ def compare(before: Side, after: Side, time_threshold: float | None = None) -> D
         *(change for both in pairs for change in graphs.changes(*both)),
     ]
     times = [time for both in pairs if (time := graphs.time(*both))]
+    sides = (("The first", before.trace), ("The second", after.trace))
     notes = [
         f"{name} trace lacks {gap.part}: {gap.reason}"
-        for name, side in (("The first", before), ("The second", after))
-        for gap in side.trace.gaps
+        for name, trace in sides
+        for gap in trace.gaps
     ]
+    incomplete = [
+        f"{name} trace is incomplete: {reason}"
+        for name, trace in sides
+        for reason in why_incomplete(trace, times=time_threshold is not None)
+    ]
+    untimed = []
     if time_threshold is not None:
         if not times and pairs:
             raise TraceError("a time threshold needs two traces that were recorded with --profile")
         changes += [_time(time) for time in times if abs(time.percent) > time_threshold]
-    return Diff(_grouped(changes), tuple(times), tuple(notes))
+        untimed = [
+            f"{other.graph.id} was timed in only one of the traces"
+            for one, other in pairs
+            if bool(one.graph.total_us) != bool(other.graph.total_us)
+        ] or ([] if times else ["the traces have no graph in common"])
+    return Diff(_grouped(changes), tuple(times), tuple(notes), tuple(incomplete), tuple(untimed))
 
 
 def compare_graphs(before: Side, one: Graph, after: Side, other: Graph) -> Diff:

@@ -35,7 +35,8 @@ Original = Callable[..., Any]
 
 # The parts of a trace that hooks collect, as a gap names them.
 _EVENTS, _GRAPH, _CALLS = Missing.EVENTS.part(), Missing.GRAPH.part(), Missing.CALLS.part()
-_LINES, _CACHE, _INPUTS = "source lines", "graphs from the cache", "input tensors"
+_GRAPHS, _CACHE, _TIMES = Missing.GRAPHS.part(), Missing.CACHED_GRAPHS.part(), Missing.TIMES.part()
+_LINES, _INPUTS = "source lines", "input tensors"
 
 
 class _Thread(threading.local):
@@ -86,6 +87,7 @@ class Recorder:
 
     def flush(self) -> None:
         self.timer.flush()
+        self.session.flush()
 
     def _hooks(self) -> list[tuple[str, Callable[..., Any], str]]:
         def kernel(language: CallKind) -> Callable[..., Any]:
@@ -98,7 +100,7 @@ class Recorder:
             ("_logging._internal:trace_structured", self._record, _EVENTS),
             ("fx.node:Node.replace_all_uses_with", self._replace_node, _LINES),
             ("_inductor.compile_fx:_recursive_joint_graph_passes", self._joint_passes, _LINES),
-            ("_inductor.compile_fx:fx_codegen_and_compile", self._compile_graph, "graphs"),
+            ("_inductor.compile_fx:fx_codegen_and_compile", self._compile_graph, _GRAPHS),
             ("_inductor.codecache:FxGraphHashDetails.__init__", self._cache_key, _CACHE),
             ("_inductor.codecache:FxGraphCache.cache_hit_post_compile", self._cache_hit, _CACHE),
             ("_inductor.graph:GraphLowering.run_node", self._lower_node, _LINES),
@@ -125,11 +127,11 @@ class Recorder:
             )
         if self._options.profile:
             hooks += [
-                ("_inductor.output_code:CompiledFxGraph.__call__", self._run_graph, "kernel times"),
+                ("_inductor.output_code:CompiledFxGraph.__call__", self._run_graph, _TIMES),
                 (
                     "export.pt2_archive._package:AOTICompiledModel.__call__",
                     self._run_package,
-                    "kernel times",
+                    _TIMES,
                 ),
             ]
         return [hook for hook in hooks if hook[2] not in self._options.skip]
@@ -226,11 +228,11 @@ class Recorder:
         elif self._options.save_inputs:
             self._unsaved[id(compiled)] = weakref.ref(compiled), graph.id
         if self._options.profile:
-            with self.session.guard(f"kernel times of {graph.id}"):
+            with self.session.guard(f"{_TIMES} of {graph.id}"):
                 self.timer.watch(compiled, graph, data, self._patches)
 
     def _add_failed_graph(self, collector: Collector, error: Exception) -> None:
-        with self.session.work("a failed graph"):
+        with self.session.work(Missing.FAILED_GRAPH.part()):
             data = collector.data(failed=True)
             self.session.add_graph(data)
             if context := self.session.context:

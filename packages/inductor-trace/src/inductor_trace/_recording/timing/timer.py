@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
+from ..._format.gaps import Missing
 from ..._format.graph_files import GraphData
 from ..._format.model import Graph
 from ..patches import Patches
@@ -29,7 +30,7 @@ from .tally import Tally
 # The profiler takes milliseconds to start and to read, so it times only this many runs of a graph.
 PROFILED_RUNS = 20
 _PYTHON_RANGES = f"{RANGE_PREFIX}python:"
-_PART = "kernel times"
+_PART = Missing.TIMES.part()
 
 Samples = list[tuple[int, float]]
 Probe = Callable[[int], AbstractContextManager[Any]]
