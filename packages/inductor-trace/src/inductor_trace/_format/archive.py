@@ -73,6 +73,10 @@ def opened(path: Path) -> Iterator[Path]:
 def _unpack(archive: Path, folder: Path) -> None:
     """Plain files only, and none outside `folder`."""
     try:
+        # Writing files is the slow part, so the whole archive is judged before any is written.
+        with _open_tar(archive) as tar:
+            for _ in _members(tar, archive):
+                pass
         with _open_tar(archive) as tar:
             for member in _members(tar, archive):
                 if not member.isfile() or (content := tar.extractfile(member)) is None:
