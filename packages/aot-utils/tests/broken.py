@@ -149,6 +149,10 @@ def refuses(gm, _):
     raise NotImplementedError("no such operator here")
 
 
+def raises_when_called(gm, _):
+    return lambda *args: [][0]
+
+
 def falls_back_quietly(gm, _):
     logging.getLogger(__name__).debug("Failed to convert the graph")
     return gm

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 import aot_utils
 from aot_utils._checking.catalog import MODULES, cases, select
@@ -76,14 +77,69 @@ def test_every_file_of_cases_runs_and_global_settings_are_checked_first():
 
 
 @pytest.mark.parametrize("folder", ["torch/autograd", "_checking/cases"])
-def test_a_backends_own_error_is_a_refusal_whatever_its_folder_is_called(tmp_path, folder):
+def test_an_error_at_run_time_is_the_backends_own_whatever_its_folder_is_called(tmp_path, folder):
     file = tmp_path / folder / "mine.py"
     file.parent.mkdir(parents=True)
     file.write_text("def backend(gm, _):\n    return lambda *args: 1 / 0\n")
-    assert verdict(runpy.run_path(str(file))["backend"], "values.arithmetic").result == "refused"
+    found = verdict(runpy.run_path(str(file))["backend"], "values.arithmetic")
+    assert (found.result, found.detail) == ("wrong", "it compiled, and then raised an exception")
+    assert found.actual == "ZeroDivisionError: division by zero"
 
 
-def test_an_exception_is_a_refusal_unless_the_result_caused_it():
+def test_a_compile_that_is_put_off_can_still_be_refused():
+    late = aot_autograd(fw_compiler=lambda gm, _: broken.boxed(gm), bw_compiler=broken.refuses)
+    assert verdict(late, "gradients.incoming_gradient").result == "refused"
+    strict = aot_utils.make_backend(broken.refuses, specialize=True, strict=True)
+    assert verdict(strict, "dynamic.sizes").result == "refused"
+    raises = aot_autograd(
+        fw_compiler=lambda gm, _: broken.boxed(gm), bw_compiler=broken.raises_when_called
+    )
+    assert verdict(raises, "gradients.incoming_gradient").result == "wrong"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["refuses", "raises_when_called", "falls_back_quietly"])
+def test_no_check_counts_as_computed_by_a_backend_that_computes_nothing(backend):
+    report = aot_utils.check_backend(f"{broken.__file__}:{backend}")
+    assert [check.name for check in report.checks if check.computed] == []
+
+
+@pytest.mark.parametrize(
+    ("results", "ok"),
+    [
+        (["pass", "refused", "fell_back"], True),
+        (["warning"], True),
+        (["pass", "wrong"], False),
+        (["refused", "fell_back"], False),
+        ([], False),
+    ],
+)
+def test_ok_needs_something_to_have_been_computed(results, ok):
+    checks = tuple(aot_utils.Check("a.b", "a", result) for result in results)
+    assert aot_utils.Report("mine", "cpu", checks).ok is ok
+
+
+def test_a_warning_about_a_fallback_proves_nothing():
+    def backend(gm, example_inputs, **ignored):
+        return broken.falls_back_quietly(gm, example_inputs)
+
+    report = aot_utils.check_backend(backend, k="integration.options")
+    assert (report.counts, report.ok) == ({"warning": 1}, False)
+    assert "nothing is proven" in str(report)
+
+
+def test_a_suite_fails_if_the_backend_refuses_all_of_it():
+    def backend(gm, example_inputs):
+        return gm if example_inputs[0].dtype == torch.uint8 else 1 / 0
+
+    (case,) = select("int16")
+    with pytest.raises(pytest.skip.Exception):
+        aot_utils.backend_tests(backend, k="int16,uint8")(case)
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match="nothing is proven"):
+        aot_utils.backend_tests(backend, k="int16")(case)
+
+
+def test_an_exception_while_compiling_is_a_refusal():
     found = verdict(broken.refuses, "values.arithmetic")
     assert (found.result, found.detail) == ("refused", "NotImplementedError: no such operator here")
     assert verdict(broken.returns_nothing, "gradients.none").result == "wrong"

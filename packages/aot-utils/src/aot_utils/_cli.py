@@ -34,7 +34,7 @@ def check(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each check.")] = TIMEOUT,
     json: Json = False,
 ) -> None:
-    """Compare a backend with eager. Exits with 1 if a check is wrong, crashes or times out."""
+    """Compare a backend with eager. Exits with 1 if a check fails, or it computes none."""
     errors = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with (
@@ -79,8 +79,6 @@ def _show(report: Report) -> None:
         )
         console.print(Text(f"{behaviour:16}") + Text(", ").join(cells))
     console.print(Text(_plain(summary(report)), "bold"))
-    if not report.counts.keys() & {"pass", "warning", "wrong"}:
-        console.print("The backend itself computed none of these, so nothing is proven.")
 
 
 def _plain(text: str) -> str:

@@ -10,7 +10,7 @@ from functools import cache
 
 from .catalog import Case, cases, select
 from .loading import AnyBackend, handle_of
-from .results import Check, Report
+from .results import NOTHING_PROVEN, Check, Report
 from .runner import Runner
 
 TIMEOUT = 180.0
@@ -57,8 +57,9 @@ def backend_tests(
 ) -> Callable[..., None]:
     """Return a test function with one parameter for each check: `test_x = backend_tests(...)`.
 
-    A refusal skips the test, and a fallback or a warning warns; with `strict`, these fail too. The
-    checks named in `known_failures` must fail, and count as expected failures.
+    A refusal skips the test, and a fallback or a warning warns; with `strict`, these fail too. They
+    also fail if the backend computes none of the checks. The checks named in `known_failures` must
+    fail, and count as expected failures.
     """
     import pytest
 
@@ -71,6 +72,11 @@ def backend_tests(
         atexit.register(made.close)
         return made
 
+    @cache
+    def computes_any() -> bool:
+        """Not taken from earlier tests, since pytest may run only some, or in several processes."""
+        return any(runner().run(case).computed for case in select(k))
+
     def parameter(case: Case) -> object:
         marks = pytest.mark.xfail(case.name in known_failures, reason="known", strict=True)
         return pytest.param(case, id=case.name, marks=marks)
@@ -80,6 +86,8 @@ def backend_tests(
         check = runner().run(case)
         if check.failed or (strict and check.result != "pass"):
             pytest.fail(f"{check}\n\n{check.program}", pytrace=False)
+        elif not (check.computed or computes_any()):
+            pytest.fail(f"{check}\n\n{NOTHING_PROVEN}", pytrace=False)
         elif check.result == "refused":
             pytest.skip(str(check))
         elif check.result != "pass":

@@ -10,12 +10,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._backend.fallbacks import FallbackError
 from .._common.text import error_line, first_line
 from .._torch import checking
 from .catalog import Case
@@ -41,6 +42,7 @@ class Verdict:
     expected: str | None = None
     actual: str | None = None
     key: str | None = None
+    fallback: str | None = None
 
 
 def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict:
@@ -71,10 +73,11 @@ def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict
     if verdict.result == "wrong":
         return verdict
     if checking.graphs_compiled() == graphs:
-        return Verdict(
-            "fell_back", "Dynamo ran it in eager" + (f": {messages[0]}" if messages else "")
-        )
-    return Verdict("fell_back", messages[0]) if messages and verdict.result == "pass" else verdict
+        fallback = ": ".join(["Dynamo ran it in eager", *messages[:1]])
+        return Verdict("fell_back", fallback, fallback=fallback)
+    if messages and verdict.result == "pass":
+        return Verdict("fell_back", messages[0], fallback=messages[0])
+    return replace(verdict, fallback=next(iter(messages), None))
 
 
 def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
@@ -88,12 +91,15 @@ def _compare(expected: dict[str, Any], actual: dict[str, Any]) -> Verdict:
 def _error_verdict(error: Exception) -> Verdict:
     if own := checking.compile_error(error):
         return Verdict("refused", _line(own))
+    # With `specialize`, a strict backend compiles in the first call of each shape.
+    if isinstance(error, FallbackError):
+        return Verdict("refused", _line(error))
     raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     if any(map(raised_in.is_relative_to, _CALLERS)):
         return Verdict(
             "wrong", "what the backend returned cannot be used", "no error", _line(error)
         )
-    return Verdict("refused", _line(error))
+    return Verdict("wrong", "it compiled, and then raised an exception", "no error", _line(error))
 
 
 def _line(error: BaseException) -> str:

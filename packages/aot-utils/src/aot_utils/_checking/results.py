@@ -8,6 +8,7 @@ from typing import Literal
 
 Result = Literal["pass", "wrong", "warning", "refused", "fell_back", "crashed", "timeout"]
 FAILURES = ("wrong", "crashed", "timeout")
+NOTHING_PROVEN = "The backend itself computed none of these correctly, so nothing is proven."
 
 
 class BackendLoadError(Exception):
@@ -27,10 +28,17 @@ class Check:
     program: str | None = None
     """A script that shows it, for any result but `pass`."""
     seconds: float = 0.0
+    fallback: str | None = None
+    """The sign that all or part of it ran elsewhere. A `warning` can have one too."""
 
     @property
     def failed(self) -> bool:
         return self.result in FAILURES
+
+    @property
+    def computed(self) -> bool:
+        """Whether the backend itself gave eager's results."""
+        return self.result in ("pass", "warning") and self.fallback is None
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.result}" + (f": {self.detail}" if self.detail else "")]
@@ -48,8 +56,9 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether no check was wrong, crashed or timed out."""
-        return not any(check.failed for check in self.checks)
+        """Whether no check was wrong, crashed or timed out, and the backend computed one."""
+        checks = self.checks
+        return any(check.computed for check in checks) and not any(c.failed for c in checks)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -62,4 +71,5 @@ class Report:
 
 def summary(report: Report) -> str:
     counts = ", ".join(f"{count} {result}" for result, count in report.counts.items())
-    return f"{report.backend} on {report.device}: {counts}"
+    line = f"{report.backend} on {report.device}: {counts}"
+    return line if any(check.computed for check in report.checks) else f"{line}\n{NOTHING_PROVEN}"

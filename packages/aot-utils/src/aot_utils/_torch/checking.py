@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -21,7 +22,9 @@ def compile_error(error: BaseException) -> BaseException | None:
     if isinstance(error, exc.TorchDynamoException):
         inner: BaseException | None = getattr(error, "inner_exception", None)
         return inner or error
-    return None
+    # AOTAutograd compiles a backward when it first runs, and passes an error on as it is.
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return error if "_wrapped_bw_compiler" in callers else None
 
 
 def registered(name: str) -> Callable[..., Any] | None:
