@@ -13,6 +13,8 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from . import corrections
+
 __all__ = ["core_aten_decompositions", "get_decompositions", "unset_fake_temporarily"]
 
 
@@ -23,23 +25,29 @@ def compile_with_autograd(
     decompositions: dict[Any, Callable[..., Any]],
     recompute: bool,
 ) -> Callable[..., Any]:
-    # Checkpointed regions are recomputed under either partitioner.
-    return aot_autograd(  # type: ignore[no-any-return]
-        fw_compiler=compilers["forward"],
-        bw_compiler=compilers["backward"],
-        inference_compiler=compilers["inference"],
-        decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition if recompute else default_partition,
-    )(gm, example_inputs)
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Checkpointed regions are recomputed under either partitioner.
+        if not recompute:
+            return default_partition(joint, *args, **kwargs)
+        corrections.keep_clones_of_inputs(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    corrections.check_one_hot_classes(gm)
+    with corrections.backward_traced_without_autocast():
+        return aot_autograd(  # type: ignore[no-any-return]
+            fw_compiler=corrections.copying_overwritten_inputs(compilers["forward"]),
+            bw_compiler=corrections.without_autocast(compilers["backward"]),
+            inference_compiler=compilers["inference"],
+            decompositions=decompositions,
+            partition_fn=partition,
+        )(gm, example_inputs)
 
 
 def is_parameter(node: fx.Node, dynamo_parameters: frozenset[int]) -> bool:
     """Whether an input of one of AOTAutograd's graphs is a parameter, or a part of one."""
-    source = node.meta.get("desc")
-    while type(source).__name__ == "SubclassGetAttrAOTInput":
-        source = source.base  # type: ignore[union-attr]
+    source = corrections.whole(node.meta.get("desc"))
     if type(source).__name__ == "PlainAOTInput":
-        return source.idx in dynamo_parameters  # type: ignore[union-attr]
+        return source.idx in dynamo_parameters
     return type(source).__name__ == "ParamAOTInput"
 
 
