@@ -93,3 +93,17 @@ def test_nesting_ignores_strings_wherever_the_chunks_end(step):
     check_nesting(chunks, 3, "a.json")
     with pytest.raises(ArchiveError, match="nested deeper"):
         check_nesting(chunks, 2, "a.json")
+
+
+@pytest.mark.parametrize(("name", "exact"), [("max_bytes", 3000), ("max_members", 4)])
+def test_a_zip_inside_a_file_from_torch_counts(tmp_path, name, exact):
+    inner = zip_of(tmp_path, dict.fromkeys("abc", " " * 1000)).read_bytes()
+    path = zip_of(tmp_path, {"inputs.pt": inner}, zipfile.ZIP_STORED)
+    check_zip(path, **{**LIMITS, name: exact - 1})
+    check_zip(path, **{**LIMITS, name: exact}, from_torch=True)
+    with pytest.raises(ArchiveError, match=r"a\.zip .* more than the limit"):
+        check_zip(path, **{**LIMITS, name: exact - 1}, from_torch=True)
+
+
+def test_a_tensor_that_starts_like_a_zip_is_none(tmp_path):
+    check_zip(zip_of(tmp_path, {"weight": b"PK\x03\x04 and so on"}), **LIMITS, from_torch=True)
