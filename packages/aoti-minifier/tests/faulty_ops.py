@@ -27,6 +27,8 @@ def misbehave(x: torch.Tensor, how: str) -> torch.Tensor:
     if in_a_package() and not os.environ.get("FAULTY_OPS_FIXED"):
         if how == "segfault":
             os.kill(os.getpid(), signal.SIGSEGV)
+        elif how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         elif how == "hang":
             time.sleep(600)
         elif how == "hog":

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
@@ -10,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from aoti_minifier import InputError
 from aoti_minifier._case.job import Build
 from aoti_minifier._commands.inspect import find_divergence
 from aoti_minifier._input.open import open_source
@@ -91,6 +93,35 @@ def test_a_child_that_dies_is_only_a_result(runner, load, faulty_ops, how, kind,
     assert (failure.kind, failure.stage) == (kind, "run")
     assert message in failure.message
     assert not server.children()
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"),
+    [
+        (resource.RLIMIT_FSIZE, 10, "cannot write its files"),  # not even its reply
+        (resource.RLIMIT_FSIZE, 3000, "ulimit -f"),  # in Python
+        (resource.RLIMIT_FSIZE, 500_000, "ulimit -f.*File size limit exceeded"),  # in g++
+        (resource.RLIMIT_NOFILE, 6, "open"),
+    ],
+)
+def test_a_limit_of_the_machine_is_no_failure(runner, load, limit, value, cause):
+    source, _ = load(export(torch.nn.Linear(512, 512), torch.ones(1, 512)))
+    runner.ask(source.case, Build.FAST, until="lowering")  # the server warms up without the limit
+    server = runner._client._process.pid
+    before = resource.prlimit(server, limit)
+    resource.prlimit(server, limit, (value, before[1]))
+    try:
+        with pytest.raises(InputError, match=cause) as raised:
+            runner.ask(source.case, Build.FAST)
+    finally:
+        resource.prlimit(server, limit, before)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_child_that_is_killed_from_outside_is_no_crash(runner, load, faulty_ops):
+    source, _ = load(export(faulty_ops.Model("killed")))
+    with pytest.raises(InputError, match="killed, probably for lack of memory"):
+        runner.ask(source.case, Build.FAST)
 
 
 def test_real_values_and_strides_stay_where_the_fault_needs_them(runner, load, faulty_ops):

@@ -229,3 +229,31 @@ def test_text_of_the_user_stays_text(text):
     assert constant.value == text
     constant.value = ""
     assert ast.dump(written) == ast.dump(tree("", ""))
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "torch",
+        "torch/_experiments",
+        "torch/nn",
+        "envs/torch/site-packages/shop",
+        "aoti_minifier",
+    ],
+)
+def test_source_lines_under_a_folder_with_a_familiar_name(tmp_path, folder):
+    file = tmp_path / folder / "net.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        y = super().forward(x)\n"
+        "        return torch.nn.functional.relu(y)\n"
+    )
+    program = torch.export.export(runpy.run_path(str(file))["Net"](2, 2), (torch.ones(2),))
+    graph = from_fx.read_program(program, Store(tmp_path), ())
+    assert [node.source for node in graph.nodes] == [
+        "net.py:4: y = super().forward(x)",
+        "net.py:5: return torch.nn.functional.relu(y)",
+    ]

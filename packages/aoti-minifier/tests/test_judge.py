@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from aoti_minifier._torch import harness
+from aoti_minifier._torch.eager import Eager
+from aoti_minifier._torch.judge import GRIDS, Judge
 
 
 class Call(nn.Module):
@@ -22,9 +24,9 @@ def causes(model, x, compiled):
     model = model if isinstance(model, nn.Module) else Call(model)
     program = torch.export.export(model, (x,))
     with torch.no_grad():
-        judge = harness.Judge(program)
+        judge = Judge(program)
         results = harness.run_compiled(compiled, program, judge.eager.calls)
-        return {mismatch.name: mismatch.cause for mismatch in judge.mismatches(results)}
+        return {mismatch.name: mismatch.cause for mismatch in judge.compare(results).wrong}
 
 
 def changed(tensor, value):
@@ -134,7 +136,7 @@ def test_keeping_more_precision_than_eager_is_no_failure(seed, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_coarse_rounding_is_just_coarser_than_the_dtype(dtype):
-    eager = harness.Eager(None, precise=True, grid=harness.GRIDS[1])
+    eager = Eager(None, precise=True, grid=GRIDS[1])
     x = torch.randn(300, 300).to(dtype).t()
     error = (eager.rounded(x, dtype) / x - 1).nan_to_num().abs().max() / torch.finfo(dtype).eps
     assert 0.5 < error <= 4

@@ -17,6 +17,7 @@ import torch
 
 from aoti_minifier._case.job import Build
 from aoti_minifier._input.open import open_source
+from aoti_minifier._output.summary import unsure_lines
 from aoti_minifier._queries.runner import QueryRunner
 
 from . import cases, healthy
@@ -133,7 +134,8 @@ class Bench:
                     runner.store.add(source.files)
                     answer = runner.ask(source.case, Build.FAST)
                 failure = str(answer.failure or answer.invalid) or None
-                yield {"case": name, "dtype": str(dtype), "failure": failure}
+                unsure = answer.unsure and " ".join(unsure_lines(answer.unsure))
+                yield {"case": name, "dtype": str(dtype), "failure": failure, "unsure": unsure}
 
 
 def main() -> None:

@@ -16,25 +16,32 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from ._case.failure import Failure
+from ._case.environment import environment_fault
+from ._case.failure import Failure, Unsure
 from ._case.formats import FORMAT
 from ._commands.inspect import Divergence, find_divergence, run_case
 from ._commands.minify import minify as minify_case
 from ._commands.watch import watch_script
 from ._commands.workaround import find_workarounds, original_path, workaround_summary
-from ._common.cli import Configs, Force, Imports, Json, new_app, refusing
+from ._common.cli import BAD_INPUT, Configs, Force, Imports, Json, new_app, refusing
 from ._common.files import write_atomic
 from ._errors import InputError, MinifierError
 from ._input.open import Source, open_source
 from ._input.settings import parse_settings
 from ._output.folder import WORKAROUNDS
 from ._output.progress import Progress
-from ._output.summary import effort, result_summary
+from ._output.summary import effort, result_summary, unsure_lines
 from ._queries import remote
 from ._queries.runner import TIMEOUT, QueryRunner
 
 INTERNAL_ERROR, INTERRUPTED = 5, 130
-EXIT_CODES = {"minified": 0, "no_failure": 1, "budget_spent": 3, "unrepeatable": 4}
+EXIT_CODES = {
+    "minified": 0,
+    "no_failure": 1,
+    "inconclusive": BAD_INPUT,
+    "budget_spent": 3,
+    "unrepeatable": 4,
+}
 
 app = new_app("aoti-minifier", "From a model that AOTInductor fails on to a repro of a few lines.")
 
@@ -126,8 +133,8 @@ def minify(
 ) -> None:
     """Shrink a failing program to the operators at fault. Run it again to resume after a stop.
 
-    Exit codes: 0 minified, 1 no failure, 2 bad input, 3 budget spent, 4 the failure does not
-    repeat, 5 an internal error.
+    Exit codes: 0 minified, 1 no failure, 2 bad input or could not check, 3 budget spent, 4 the
+    failure does not repeat, 5 an internal error.
     """
     with ExitStack() as stack:
         executor, threads = (
@@ -200,16 +207,19 @@ def run(
     """Say whether and how a case fails on a standard build. Exits with 1 if it does."""
     opened = _opened(case, config, imports, target, timeout, memory, accuracy=accuracy)
     with opened as (source, runner):
-        failure = run_case(source, runner)
+        answer = run_case(source, runner)
+    failure, unsure = answer.failure, answer.unsure
     wanted = check_str or source.check_str
     fails = failure is not None and (wanted is None or failure.contains(wanted))
     if json:
-        print(_json({"format": FORMAT, "fails": fails, "failure": failure}))
+        print(_json({"format": FORMAT, "fails": fails, "failure": failure, "unsure": unsure}))
+    elif unsure:
+        print("\n".join(unsure_lines(unsure)))
     elif failure is None:
         print("The program does not fail.")
     else:
         print(failure if fails else f"It fails, but not with {wanted!r}: {failure}")
-    raise typer.Exit(int(fails != invert))
+    raise typer.Exit(BAD_INPUT if unsure and not unsure.explained else int(fails != invert))
 
 
 @app.command("get-args")
@@ -243,9 +253,12 @@ def analyze(
     with _opened(case, config, imports, target, timeout, memory) as (source, runner):
         found = find_divergence(source, runner)
     first = found if isinstance(found, Divergence) else None
+    unsure = found if isinstance(found, Unsure) else None
     if json:
         failure = found if isinstance(found, Failure) else None
-        print(_json({"format": FORMAT, "first": first, "failure": failure}))
+        print(_json({"format": FORMAT, "first": first, "failure": failure, "unsure": unsure}))
+    elif unsure:
+        print("\n".join(unsure_lines(unsure)))
     elif first:
         print(f"The values diverge at node {first.position} of {first.operators}:")
         print(f"    {first.node} = {first.op}\n    {first.source or 'no source line is known'}")
@@ -254,7 +267,7 @@ def analyze(
             print("It is correct if every value is stored: the fault needs a fusion or a pattern.")
     else:
         print(f"There are no values to compare: {found}" if found else "The values agree.")
-    raise typer.Exit(0 if first else 1)
+    raise typer.Exit(BAD_INPUT if unsure and not unsure.explained else int(not first))
 
 
 @app.command()
@@ -320,6 +333,9 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:
+        if fault := environment_fault(error):
+            print(f"error: {fault}", file=sys.stderr)
+            sys.exit(BAD_INPUT)
         details = str(error) if isinstance(error, MinifierError) else traceback.format_exc()
         print(f"error: an internal error of the minifier: {details}", file=sys.stderr)
         sys.exit(INTERNAL_ERROR)

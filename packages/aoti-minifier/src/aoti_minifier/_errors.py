@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class InputError(ValueError):
-    """The program, a setting or the output folder cannot be used. The message says why."""
+    """The program, a setting, the output folder or the machine cannot be used, and why."""
 
 
 class MinifierError(RuntimeError):

@@ -35,19 +35,35 @@ class Mismatch(Struct, frozen=True):
     role: Literal["output", "input"]
     index: int | None  # None if the number of outputs is wrong
     call: int  # counted from 0
-    cause: str
+    cause: str  # dtype, shape, nan or values, or random if its values cannot be compared
     message: str
+    elements: int = 0  # how many differ
+    largest: float | None = None  # the largest absolute difference, if it is finite
+
+    def __str__(self) -> str:
+        name = "outputs" if self.index is None else f"{self.role} {self.index}"
+        return f"{name}{' of the second call' * bool(self.call)} {self.message}"
+
+
+class Unsure(Struct, frozen=True):
+    """Results that are past the tolerance or random, although no fault was found."""
+
+    differences: list[Mismatch]
+    explained: bool  # False if the operators could not be tested, which makes this no pass
+    reason: str  # why they are taken for no fault, or why that could not be checked
 
 
 class Report(Struct, frozen=True):
-    """What went wrong in a query. It is decoded from the harness's class of this name."""
+    """Why a query is no clean pass. It is decoded from the harness's class of this name."""
 
-    kind: Literal["invalid", "compile", "runtime", "accuracy"]
+    kind: Literal[
+        "compile", "runtime", "accuracy", "invalid", "environment", "explained", "inconclusive"
+    ]
     stage: str
     message: str
     cause: str = ""
     details: str = ""
-    mismatches: list[Mismatch] = []  # the harness in an older folder does not list them
+    mismatches: list[Mismatch] = []
 
 
 # In order: what differs between two graphs with the same fault, and what replaces it.

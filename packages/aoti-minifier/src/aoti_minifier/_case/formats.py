@@ -10,13 +10,16 @@ from msgspec import Struct
 
 from .._errors import InputError
 from .case import Case, Setup
-from .failure import Failure
+from .failure import Failure, Unsure
 from .job import Build
+from .limits import read_json
 
 FORMAT = 1
 CASE_FILE, RESULT_FILE = "case.json", "result.json"
 
-Status = Literal["minified", "no_failure", "budget_spent", "unrepeatable", "unfinished"]
+Status = Literal[
+    "minified", "no_failure", "inconclusive", "budget_spent", "unrepeatable", "unfinished"
+]
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -36,6 +39,7 @@ class Result(Struct, frozen=True, kw_only=True):
     intermittent: bool = False
     notes: list[str] = []
     versions: dict[str, str] = {}
+    unsure: Unsure | None = None  # set if no failure was found, but the pass is not clean
 
 
 class SearchState(Struct, frozen=True):
@@ -62,9 +66,9 @@ class _Version(Struct):
 
 def read_saved(folder: Path) -> Saved:
     try:
-        content = (folder / CASE_FILE).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        content = read_json(folder / CASE_FILE)
         if (found := msgspec.json.decode(content, type=_Version).format) > FORMAT:
             raise InputError(f"{folder} has format {found}, which needs a newer aoti-minifier")
         return msgspec.json.decode(content, type=Saved)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder / CASE_FILE} is damaged: {error}") from error

@@ -36,6 +36,7 @@ class Job(Struct, frozen=True):
     trace: bool = False  # find out which nodes each kernel comes from
     accuracy: bool = True
     guess: bool = False  # the verdict only guides the search, so one rounded run is enough
+    isolate: bool = True  # judge operators on identical inputs if the verdict is unsure
     path: str = ""  # the file to run, or to write
     drop_checks: bool = True  # drop the checks that export adds from the file that is written
     fetch: dict[str, str] | None = None  # record only these values, in these files
@@ -51,15 +52,17 @@ class Reply(Struct, frozen=True):
 
     stage: str = ""
     result: Any = None  # its type depends on the task, and `QueryRunner` decodes it
+    provisional: Any = None  # the report that holds if the test of the operators never ends
     origins: dict[str, list[str]] = {}  # for each kernel, the stack traces of its nodes
     note: str = ""
-    bad_input: str = ""
+    bad_input: str = ""  # or a fault of the machine
     error: str = ""  # the traceback of an internal error
 
     finished: bool = False  # whether the child reported a result
     log: str = ""
     death: str = ""  # why the child ended without a result
     timed_out: bool = False
+    over_memory: bool = False
 
 
 class FinalProgram(Struct, frozen=True):

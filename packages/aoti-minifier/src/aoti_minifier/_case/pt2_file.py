@@ -5,26 +5,36 @@ from __future__ import annotations
 import hashlib
 import re
 import zipfile
-import zlib
 from pathlib import Path
 
 from .._errors import InputError
+from .limits import check_archive
 
 _GRAPH = re.compile(r"(^|/)(models/model\.json|serialized_exported_program\.json)$")
 
 
-def graph_text(path: Path) -> str:
-    """The JSON of the exported program in `path`. Raises if the file is something else."""
+def check(path: Path) -> None:
+    """Raise `InputError` unless `path` is a whole exported program. The rest here relies on it."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            raise InputError(f"{path} is not a .pt2 file; write one with torch.export.save")
+    check_archive(path)
+    with zipfile.ZipFile(path) as archive:
+        _graph_name(archive, path)
+
+
+def graph_json(path: Path) -> bytes:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            for name in filter(_GRAPH.search, names):
-                return archive.read(name).decode()
-    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError):
-        with path.open("rb") as file:
-            if file.read(2) == b"PK":
-                raise InputError(f"{path} is cut off or damaged; save or copy it again") from None
-        raise InputError(f"{path} is not a .pt2 file; write one with torch.export.save") from None
+            return archive.read(_graph_name(archive, path))
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{path} is cut off or damaged: {error}") from error
+
+
+def _graph_name(archive: zipfile.ZipFile, path: Path) -> str:
+    names = archive.namelist()
+    for name in filter(_GRAPH.search, names):
+        return name
     if any("data/aotinductor/" in name for name in names):
         raise InputError(
             f"{path} is a compiled package, not an exported program; pass the file that "
@@ -34,7 +44,8 @@ def graph_text(path: Path) -> str:
 
 
 def devices(path: Path) -> set[str]:
-    return set(re.findall(r'"device": ?\{"type": ?"(\w+)"', graph_text(path)))
+    found = re.findall(rb'"device": ?\{"type": ?"(\w+)"', graph_json(path))
+    return {name.decode() for name in found}
 
 
 def fingerprint(path: Path) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
+from importlib.resources import files
 from itertools import groupby
 
 from .case import ARCHIVE, Case, Setup
@@ -26,6 +27,19 @@ from .graph import (
 
 HARNESS = "repro_harness"
 DATA = "data"
+# These need only torch and each other, and no two of them define the same name.
+_HARNESS_FILES = (
+    "_case/environment",
+    "_torch/eager",
+    "_torch/judge",
+    "_torch/isolate",
+    "_torch/harness",
+)
+_HARNESS_HEADER = '''\
+"""Compiles, runs and judges the program of repro.py. Written by aoti-minifier; needs only torch."""
+
+from __future__ import annotations
+'''
 
 _STRIDED = '''\
 def strided(values, stride, offset=0):
@@ -55,6 +69,13 @@ def import_file(path):
     loaded = getattr(sys.modules[file.stem], "__file__", None)
     if not loaded or not file.samefile(loaded):
         raise ImportError(f"cannot import {file}: {sys.modules[file.stem]} has its name")'''
+
+
+def harness_source() -> str:
+    """The code that judges a query, as the one file that lies beside `repro.py`."""
+    parts = [(files("aoti_minifier") / f"{name}.py").read_text("utf-8") for name in _HARNESS_FILES]
+    own_import = re.compile(r"^from (\.|__future__)\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
+    return "\n\n".join([_HARNESS_HEADER, *(own_import.sub("", part) for part in parts)])
 
 
 def repro_source(case: Case, heading: str = "", limits: dict[str, float] | None = None) -> str:

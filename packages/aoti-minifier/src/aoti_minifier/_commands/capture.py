@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._case.case import Case
+from .._case.environment import environment_fault
 from .._case.formats import Saved
 from .._errors import InputError
 from .._input.open import open_source
@@ -41,7 +42,8 @@ def compile_and_package(
     1. only save a repro, and print how to run it;
     2. print how to minify it;
     3. save it before compiling, so that it survives a crash, and remove it if all goes well;
-    4. also compare the results with eager, and raise `AssertionError` if they are wrong.
+    4. also compare the results with eager, and raise `AssertionError` if they are wrong. A
+       difference that is taken for rounding, or that could not be checked, is printed.
     """
     from .._torch import hooks
 
@@ -64,10 +66,16 @@ def compile_and_package(
         return compile_it()  # torch says what is wrong with it
     with saved_on_failure(Path(out), "aoti", save, repro_level):
         package = compile_it()
-        if hooks.is_loadable(settings) and (
-            wrong := hooks.run_package(exported_program, package, repro_level == ACCURACY)
+        if not hooks.is_loadable(settings):
+            if repro_level == ACCURACY:
+                _print("could not check the results, since this package cannot be run here")
+        elif report := hooks.run_package(
+            exported_program, package, settings, repro_level == ACCURACY
         ):
-            raise AssertionError(f"the compiled program is wrong: {wrong}")
+            if report.kind == "accuracy":
+                raise AssertionError(f"the compiled program is wrong: {report.message}")
+            verdict = "no fault was found" if report.kind == "explained" else "could not check"
+            _print("; ".join([*report.details.splitlines(), f"{verdict}: {report.message}"]))
     return package
 
 
@@ -91,7 +99,9 @@ def saved_on_failure(
     try:
         yield
     except Exception as error:
-        if is_fault(error) and (saved := folder or _save(out, kind, save)):
+        if fault := environment_fault(error, memory=False):
+            _print(f"no case is saved, since {fault}")
+        elif is_fault(error) and (saved := folder or _save(out, kind, save)):
             print_next_step(saved, level)
             folder = None
         raise

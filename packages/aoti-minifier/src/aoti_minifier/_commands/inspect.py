@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._case.case import ARCHIVE
-from .._case.failure import Failure
+from .._case.failure import Failure, Unsure
 from .._case.formats import Saved
 from .._case.graph import Graph, Node, results
 from .._case.job import Build
@@ -57,14 +57,14 @@ def _script(source: Source) -> Iterator[Path]:
         yield Path(folder, REPRO)
 
 
-def run_case(source: Source, runner: QueryRunner) -> Failure | None:
+def run_case(source: Source, runner: QueryRunner) -> Answer:
     """How a case fails on a standard build. A folder's `repro.py` is run as it now stands."""
     if source.saved and source.path and source.saved.case.setup == source.case.setup:
         answer = runner.run_script(source.path / REPRO, source.case, runner.limits)
-        failure = answer.require_valid().failure
-        return None if failure and failure.kind == "accuracy" and not runner.accuracy else failure
+        compared = answer.require_valid().unsure or answer.mismatches
+        return Answer() if compared and not runner.accuracy else answer
     runner.check(source.case)
-    return runner.ask(source.case, Build.STANDARD).require_valid().failure
+    return runner.ask(source.case, Build.STANDARD).require_valid()
 
 
 @dataclass
@@ -78,8 +78,8 @@ class Divergence:
     fused: bool  # it is correct if every value is stored, so the fault needs a fusion or a pattern
 
 
-def find_divergence(source: Source, runner: QueryRunner) -> Divergence | Failure | None:
-    """The first node at which compiled and eager values diverge, or a failure that gives none."""
+def find_divergence(source: Source, runner: QueryRunner) -> Divergence | Failure | Unsure | None:
+    """The first node at which compiled and eager values diverge, or why there is none."""
     loaded = runner.load(source.case)
     graph = runner.record(source.case.with_graph(loaded)) if isinstance(loaded, Graph) else None
     build = runner.fastest_build(source.case)
@@ -87,7 +87,7 @@ def find_divergence(source: Source, runner: QueryRunner) -> Divergence | Failure
     if answer.failure is None and build == Build.FAST:
         answer = runner.ask(source.case, build := Build.STANDARD).require_valid()
     if answer.failure is None or answer.failure.kind != "accuracy":
-        return answer.failure
+        return answer.failure or answer.unsure
     if graph is None:
         raise MinifierError(f"cannot convert this program to a graph: {loaded}")
     nodes = graph.nodes

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 from .._case.case import Target
 from .._case.formats import CASE_FILE, Result, Saved, read_saved
 from .._errors import InputError
-from .._input.open import Source, open_source
-from .._output.folder import claimed_folder
+from .._input.open import Source, data_files, open_source
+from .._output.folder import claimed_folder, read_result
 from .._output.progress import Progress
 from .._queries.runner import TIMEOUT, QueryRunner
 from .._search.search import Search, SearchOptions
@@ -53,7 +53,8 @@ def minify(
     on its workers, `jobs` at a time (4 unless given). Calling again with the same arguments resumes
     from the last checkpoint.
 
-    Raises `InputError` if the input cannot be used, and `MinifierError` for an internal error.
+    Raises `InputError` if the input cannot be used, and `MinifierError` for an internal error. A
+    fault of the machine, such as a full disk, is an `InputError` or an `OSError`.
     """
     numbers = {
         "budget": budget, "timeout": timeout, "memory limit": memory_gb, "number of jobs": jobs,
@@ -80,9 +81,11 @@ def minify(
         claimed_folder(out),
     ):
         earlier = _earlier_search(out, source, force)
-        if earlier and earlier.search and earlier.search.result.status == "minified":
+        result = earlier.search.result if earlier and earlier.search else None
+        # `result.json` is written last, so it differs if the run was stopped just before its end.
+        if result and result.status == "minified" and result == read_result(out):
             Progress(progress).say(f"{out} holds this result already; --force searches again")
-            return earlier.search.result
+            return result
         with QueryRunner(
             source,
             accuracy=accuracy,
@@ -108,7 +111,11 @@ def _earlier_search(out: Path, source: Source, force: bool) -> Saved | None:
         raise InputError(f"the case is inside the output folder {out}; choose another")
     if force or not (out / CASE_FILE).exists():
         return None
-    saved = read_saved(out)
+    try:
+        saved = read_saved(out)
+        data_files(out, saved.case)
+    except InputError as error:
+        raise InputError(f"{error}; --force starts again") from error
     if saved.search is None or saved.search.fingerprint != source.fingerprint():
         raise InputError(f"{out} holds the result of another case; --force replaces it")
     return None if saved.search.result.status == "unrepeatable" else saved

@@ -8,12 +8,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from .._case.case import Case, Setup
-from .._case.failure import Failure
+from .._case.failure import Failure, Unsure
 from .._case.formats import Saved, SearchState
 from .._case.job import Build
 from .._errors import InputError
 from .._output.folder import ORIGINAL
 from .._output.progress import Progress
+from .._output.summary import unsure_lines
+from .._queries.answer import Answer
 from .._queries.runner import QueryRunner
 
 # Each turns off one optimisation; those that cost the least speed come first.
@@ -44,8 +46,9 @@ class Workaround(Struct, kw_only=True):
     kind: str  # setting or fallback
     description: str
     code: str
-    verified: bool = False  # the original model compiles, runs and agrees with eager
+    verified: bool = False  # the original model compiles, runs and shows no fault
     then: Failure | None = None  # how the original fails with it
+    unsure: Unsure | None = None  # how its results then differ from eager's
 
 
 class _Change(Struct, frozen=True):
@@ -97,8 +100,9 @@ def find_workarounds(
                     kind=kind,
                     description=change.description,
                     code=change.code(),
-                    verified=answer.failure is None and not answer.invalid,
+                    verified=_passes(answer),
                     then=answer.failure,
+                    unsure=answer.unsure,
                 )
             )
             if found[-1].verified or (attempts := attempts + 1) == MOST_VERIFIED:
@@ -108,7 +112,12 @@ def find_workarounds(
 
 def _fails(runner: QueryRunner, case: Case, build: Build, tries: int) -> bool:
     answers = (runner.ask(case, build) for _ in range(tries))
-    return any(answer.failure or answer.invalid for answer in answers)
+    return not all(map(_passes, answers))
+
+
+def _passes(answer: Answer) -> bool:
+    checked = answer.unsure is None or answer.unsure.explained
+    return checked and answer.failure is None and not answer.invalid
 
 
 def _settings(setup: Setup, on_cpu: bool) -> Iterator[_Change]:
@@ -131,6 +140,10 @@ def workaround_summary(found: list[Workaround]) -> Iterator[str]:
             yield f"Verified on the original model: {item.description}. Before you compile:\n"
             yield from (f"    {line}" for line in item.code.splitlines())
             yield ""
+            yield from [*unsure_lines(item.unsure), ""] if item.unsure else ()
+        elif item.unsure:
+            yield f"To {item.description} avoids the fault in the repro. As for the original:"
+            yield from unsure_lines(item.unsure)
         else:
             yield f"To {item.description} avoids the fault in the repro, but not in the original:"
             yield f"    {item.then or 'it no longer runs'}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._case.case import Setup
+from .._case.limits import read_limited
 from .._errors import InputError
 from .settings import inductor_variables, with_settings
 
@@ -20,7 +21,7 @@ class Launcher:
 
 
 def read_launcher(path: Path) -> Launcher:
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = re.sub(r"\r\n?", "\n", read_limited(path).decode("utf-8-sig", errors="replace"))
     # Torch does not escape its paths, so the file as a whole may not even be Python.
     loaded = re.search(r"^exported_program = torch\.export\.load\('(.*)'\)$", text, re.MULTILINE)
     if loaded is None:
@@ -38,7 +39,7 @@ def read_launcher(path: Path) -> Launcher:
     def literal(source: str, what: str) -> object:
         try:
             return ast.literal_eval(source)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, RecursionError, MemoryError):  # the last two: nesting
             raise InputError(
                 f"{path}: {what} is not a plain value; pass {program} with --config instead"
             ) from None

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from .._case import pt2_file
 from .._case.case import ARCHIVE, Case, Setup, Target
 from .._case.formats import CASE_FILE, Saved, read_saved
+from .._case.limits import check_archive
 from .._case.script import DATA
 from .._errors import InputError
 from .imports import with_imports
@@ -96,9 +97,9 @@ def _open(path: Path) -> Source:
         return _open_folder(path)
     if path.suffix == ".py":
         launcher = read_launcher(path)
-        pt2_file.graph_text(launcher.program)
+        pt2_file.check(launcher.program)
         return Source(Case(launcher.setup), {ARCHIVE: launcher.program}, path, launcher.check_str)
-    pt2_file.graph_text(path)
+    pt2_file.check(path)
     return Source(Case(Setup()), {ARCHIVE: path}, path)
 
 
@@ -111,8 +112,17 @@ def _open_folder(folder: Path) -> Source:
         names = ", ".join(path.name for path in inside)
         raise InputError(f"{folder} holds " + (f"several cases: {names}" if inside else "no case"))
     saved = read_saved(folder)
-    files = {name: folder / DATA / name for name in saved.case.files()}
+    return Source(saved.case, data_files(folder, saved.case), folder, saved=saved)
+
+
+def data_files(folder: Path, case: Case) -> dict[str, Path]:
+    """The files of a saved case. Raises `InputError` if one is missing, damaged or too large."""
+    files = {name: folder / DATA / name for name in case.files()}
     for name, file in files.items():
         if Path(name).name != name or not file.is_file():
             raise InputError(f"{folder} is damaged: {DATA}/{name} is missing")
-    return Source(saved.case, files, folder, saved=saved)
+        if name == ARCHIVE:
+            pt2_file.check(file)
+        else:
+            check_archive(file)
+    return files

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.resources import files
 from pathlib import Path
 
 import msgspec
@@ -14,16 +13,18 @@ from filelock import Timeout
 from .._case.failure import Failure
 from .._case.files import link_or_copy
 from .._case.formats import CASE_FILE, RESULT_FILE, Result, Saved
-from .._case.script import DATA, HARNESS, repro_source
+from .._case.limits import read_json
+from .._case.script import DATA, HARNESS, harness_source, repro_source
 from .._common.files import LOCK_NAME, folder_lock, replacing, write_atomic
 from .._errors import InputError
 
 REPRO, PROGRAM, ISSUE, OTHERS = "repro.py", "minified.pt2", "issue.md", "others"
 ORIGINAL, WORKAROUNDS = "original.pt2", "workarounds.json"
 _HARNESS = f"{HARNESS}.py"
-_OURS = (
-    *(REPRO, _HARNESS, DATA, PROGRAM, ISSUE, OTHERS, ORIGINAL, WORKAROUNDS),
-    *(RESULT_FILE, CASE_FILE, "__pycache__"),
+# The checkpoint is removed first, so that none is left without its data.
+_BESIDE_RESULT = (
+    *(CASE_FILE, REPRO, _HARNESS, DATA, PROGRAM, ISSUE, OTHERS, ORIGINAL, WORKAROUNDS),
+    "__pycache__",
 )
 
 
@@ -37,8 +38,7 @@ def write_case(
             with replacing(data / name) as temporary:
                 link_or_copy(store / name, temporary)
     write_atomic(folder / CASE_FILE, msgspec.json.encode(saved))
-    if not (folder / _HARNESS).exists():
-        write_atomic(folder / _HARNESS, (files("aoti_minifier") / "_torch/harness.py").read_bytes())
+    write_atomic(folder / _HARNESS, harness_source())
     write_atomic(folder / REPRO, repro_source(saved.case, _heading(saved.failure), limits))
     for file in data.glob("*"):
         if file.name not in names:
@@ -56,18 +56,28 @@ def write_result(folder: Path, result: Result) -> None:
     write_atomic(folder / RESULT_FILE, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
 
 
+def read_result(folder: Path) -> Result | None:
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        return msgspec.json.decode(read_json(folder / RESULT_FILE), type=Result)
+    return None
+
+
 def is_ours(folder: Path) -> bool:
     """Whether a run of the minifier wrote into this folder."""
-    with suppress(OSError, msgspec.DecodeError):
-        return bool(msgspec.json.decode((folder / RESULT_FILE).read_bytes(), type=Result))
-    with suppress(OSError):
-        return (folder / CASE_FILE).read_bytes().startswith(b'{"format":')
+    if read_result(folder):
+        return True
+    with suppress(OSError), (folder / CASE_FILE).open("rb") as file:
+        return file.read(100).startswith(b'{"format":')
     return False
 
 
-def clear_result(folder: Path) -> None:
-    """Remove an earlier result, and leave what the user has put beside it."""
-    for path in [*(folder / name for name in _OURS), *folder.glob(".tmp-*")]:
+def replace_result(folder: Path, result: Result) -> None:
+    """Remove an earlier result, and leave what the user has put beside it.
+
+    The new `result.json` comes first: it marks the folder as ours, whichever later write fails.
+    """
+    write_result(folder, result)
+    for path in [*(folder / name for name in _BESIDE_RESULT), *folder.glob(".tmp-*")]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:

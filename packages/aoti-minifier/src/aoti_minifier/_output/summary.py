@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._case.failure import Unsure
 from .._case.formats import Result, read_saved
 from .._case.script import forward_source
 from .._common.text import counted
 from .folder import ISSUE, REPRO
 
-SHOWN_LINES = 30
+SHOWN_LINES, SHOWN_DIFFERENCES = 30, 5
 _NEEDS = {
     "values": "the real values of",
     "strides": "the strides of",
@@ -28,10 +29,14 @@ _NOT_NEEDED = {
 
 def result_summary(result: Result, out: Path) -> Iterator[str]:
     repro, size = out / REPRO, counted(len(result.ops), "operator")
-    if result.status == "no_failure":
-        yield from result.notes or [
-            "The program does not fail: it compiles, runs and agrees with eager."
-        ]
+    if result.status in ("no_failure", "inconclusive"):
+        if result.unsure:
+            yield from unsure_lines(result.unsure)
+        elif result.notes:
+            yield "No failure was found."
+        else:
+            yield "The program does not fail: it compiles, runs and agrees with eager."
+        yield from (f"Note: {note}" for note in result.notes)
     elif result.status == "unrepeatable":
         yield f"The failure does not repeat: {result.failure}"
         yield f"The last case that failed is {repro}. For a flaky failure, raise --tries."
@@ -52,6 +57,20 @@ def result_summary(result: Result, out: Path) -> Iterator[str]:
         )
         yield from (f"Note: {note}" for note in result.notes)
         yield f"Confirmed on a standard build: {repro}. For a bug report: {out / ISSUE}"
+
+
+def unsure_lines(unsure: Unsure) -> list[str]:
+    """By how much the results differ, and why that is taken for no fault or was not checked."""
+    # What was measured comes before what is random, and the largest difference first.
+    ranked = sorted(unsure.differences, key=lambda m: (m.cause != "nan", -(m.largest or 0)))
+    lines = [f"    {difference}" for difference in ranked[:SHOWN_DIFFERENCES]]
+    if rest := ranked[SHOWN_DIFFERENCES:]:
+        lines.append(f"    and {len(rest)} more")
+    if unsure.explained:
+        first = "No fault was found, but the results are not the same as eager's:"
+        return [first, *lines, f"This is taken for no fault, since {unsure.reason}."]
+    first = "Could not check whether the results are right:"
+    return [first, *lines, f"This may be a fault or not, since {unsure.reason}."]
 
 
 def effort(queries: int, seconds: float) -> str:

@@ -7,7 +7,8 @@ import re
 import msgspec
 from msgspec import Struct
 
-from .._case.failure import Failure, Mismatch, Report, from_death, from_report
+from .._case.environment import environment_fault
+from .._case.failure import Failure, Mismatch, Report, Unsure, from_death, from_report
 from .._case.job import CALL_MARK, Reply
 from .._errors import InputError
 
@@ -19,30 +20,49 @@ class Answer(Struct, frozen=True):
     # Stack traces of the nodes in the kernel that failed, if the query was traced.
     origins: list[str] = []
     mismatches: list[Mismatch] = []  # the wrong results of an accuracy failure
+    unsure: Unsure | None = None
 
     def require_valid(self) -> Answer:
         """For a case that the user gave, an invalid answer is bad input."""
         if self.invalid:
+            if self.stage == "compare":
+                raise InputError(f"the results cannot be compared: {self.invalid}")
             when = "in eager too" if self.stage == "eager" else "before it is compiled"
             raise InputError(f"the program fails {when}: {self.invalid}")
         return self
 
 
 def read_answer(reply: Reply) -> Answer:
+    """Raises `InputError` for a fault of the machine, which says nothing about the compiler."""
     stage, report = reply.stage, msgspec.convert(reply.result, Report | None)
     log = re.sub(rf"(?m)^{CALL_MARK}\S+\n", "", reply.log)
     if reply.death and stage in ("", "export", "eager"):
         return Answer(invalid=reply.death, stage=stage)
+    if reply.death and stage == "operators":
+        differences = msgspec.convert(reply.provisional, Report).mismatches
+        reason = f"testing the operators on identical inputs ended in: {reply.death}"
+        return Answer(unsure=Unsure(differences, explained=False, reason=reason))
+    if stage == "compare" and (reply.timed_out or reply.over_memory):
+        # The compiled program has finished. What takes the time and the memory is float64.
+        remedy = f"raise --{'timeout' if reply.timed_out else 'memory'}, or pass --no-accuracy"
+        return Answer(invalid=f"{reply.death}; {remedy}", stage=stage)
     if reply.timed_out:
         failure = Failure("timeout", stage, "", reply.death, log)
     elif reply.death:
         failure = from_death(reply.death, stage, log)
     elif report is None:
         return Answer()
+    elif report.kind == "environment":
+        raise InputError(report.message)
     elif report.kind == "invalid":
         return Answer(invalid=report.message, stage=stage)
+    elif report.kind in ("explained", "inconclusive"):
+        return Answer(unsure=Unsure(report.mismatches, report.kind == "explained", report.message))
     else:
         failure = from_report(report, log)
+        # The message may come from the log, which the harness does not see.
+        if fault := environment_fault(failure.message, memory=stage != "run"):
+            raise InputError(fault)
     mismatches = report.mismatches if report else []
     return Answer(failure, origins=_origins(failure, reply), mismatches=mismatches)
 

@@ -6,6 +6,7 @@ import json
 import os
 import queue
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,21 +21,35 @@ import psutil
 from msgspec.structs import replace
 
 from .._case.case import Setup
+from .._case.environment import environment_fault, no_room
 from .._case.job import EVENTS_FILE, JOB_FILE, LOG_FILE, Job, Reply
-from .._case.script import DATA
+from .._case.script import DATA, HARNESS, harness_source
+from .._common.files import write_atomic
 from .._common.text import signal_name
-from .._errors import MinifierError
+from .._errors import InputError, MinifierError
 from . import fork_server, protocol
 from .protocol import Exited, NotStarted, Request, Response, Restart, Start, Started
 
 POLL_SECONDS = 0.2
 LOG_BYTES = 200_000
+LAST_WORDS = 3  # how many lines at the end of a dead process's log may name a fault of the machine
+# Ends that no compiler brings about, by a child's exit status.
+_OUTSIDE_CAUSES = {
+    -signal.SIGKILL: "a child process was killed, probably for lack of memory or by ulimit -t; if "
+    "the use of memory is the failure that you look for, set --memory below what is free",
+    -signal.SIGTERM: "a child process was ended from outside, by SIGTERM",
+    -signal.SIGXCPU: "a child process reached the limit on CPU time (ulimit -t)",
+    -signal.SIGXFSZ: "a child process reached the limit on the size of a file (ulimit -f)",
+    os.EX_IOERR: "a child process cannot write its files; the disk may be full, or too many "
+    "files open",
+}
 # As `python FILE`, less the seconds that collecting garbage and tearing torch down would take.
+# The present harness comes first on the path, since that of an older folder judges less well.
 _RUN_SCRIPT = """\
 import gc, os, runpy, sys
 gc.set_threshold(500_000)
-sys.argv.pop(0)
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
+_, harness, *sys.argv = sys.argv
+sys.path[:0] = harness, os.path.dirname(sys.argv[0])
 try:
     runpy.run_path(sys.argv[0], run_name="__main__")
 except SystemExit as end:
@@ -57,6 +72,7 @@ class ForkClient:
             **os.environ,
             # A pool of compile workers in each child would cost more than it saves.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "LANGUAGE": "C",  # g++'s messages are read, so they must not be translated
         }
         if forks:
             # Every compile starts CUDA if it can, to save its random state, and then forks fail.
@@ -64,15 +80,19 @@ class ForkClient:
         # Torch's own minifier and tracing would write into the working directory.
         for name in ("DUMP_AOTI_MINIFIER", "TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG"):
             environment.pop(name, None)
-        self._log = (self.scratch / LOG_FILE).open("w+", errors="replace")
-        self._process = subprocess.Popen(
-            fork_server.command("_queries.fork_server", str(self.scratch), remote_store),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the client, which then ends the server
-        )
+        try:
+            self._log = (self.scratch / LOG_FILE).open("w+", errors="replace")
+            self._process = subprocess.Popen(
+                fork_server.command("_queries.fork_server", str(self.scratch), remote_store),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the client, which then ends the server
+            )
+        except OSError:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            raise
         self._lock = threading.Lock()
         self._inboxes: dict[str, queue.SimpleQueue[Response]] = {}
         self._running: set[int] = set()
@@ -105,7 +125,9 @@ class ForkClient:
             command = []
             if job.task == "script":
                 self._ask(folder, Restart(str(folder)))
-                command = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, job.path]
+                write_atomic(folder / "harness" / f"{HARNESS}.py", harness_source())
+                arguments = str(folder / "harness"), job.path
+                command = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, *arguments]
             elif not job.forks:
                 command = fork_server.command("_worker.tasks", str(folder))
             response = self._ask(folder, Start(str(folder), command))
@@ -132,7 +154,10 @@ class ForkClient:
             return self._inboxes[str(folder)].get(timeout=POLL_SECONDS)
         if not alive:
             self._log.seek(0)
-            raise MinifierError(f"the fork server ended early: {self._log.read()[-2000:]}")
+            log = self._log.read()[-2000:]
+            if fault := _outside_cause(self._process.returncode, log, self.scratch.parent):
+                raise InputError(fault)
+            raise MinifierError(f"the fork server ended early: {log}")
         return None
 
     def _supervise(self, job: Job, folder: Path, pid: int) -> Reply:
@@ -161,7 +186,10 @@ class ForkClient:
             return reply
         if timed_out:
             return replace(reply, stage=stage, death=death, timed_out=True)
-        return replace(reply, death=death or _cause(ended.status))
+        if death:
+            return replace(reply, death=death, over_memory=True)
+        fault = reply.bad_input or _outside_cause(ended.status, reply.log, folder, reply.stage)
+        return replace(reply, death=_cause(ended.status), bad_input=fault)
 
     def interrupt(self) -> None:
         """Kill the jobs that are running."""
@@ -207,6 +235,14 @@ def _memory(pid: int) -> int:
         for process in [child, *child.children(recursive=True)]:
             total += process.memory_info().rss
     return total
+
+
+def _outside_cause(status: int, log: str, folder: Path, stage: str = "") -> str:
+    """One line if a process that ended without a result did so through a fault of the machine."""
+    # After an abort, Python's fault handler prints every thread's stack below the message.
+    lines = log.partition("Fatal Python error: Aborted")[0].strip().splitlines()
+    named = environment_fault("\n".join(lines[-LAST_WORDS:]), memory=stage != "run")
+    return named or no_room(folder) or _OUTSIDE_CAUSES.get(status, "")
 
 
 def _cause(status: int) -> str:

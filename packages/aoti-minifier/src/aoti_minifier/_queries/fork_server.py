@@ -21,6 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from .._case.environment import environment_fault
 from .._case.job import EVENTS_FILE, LOG_FILE
 from .._errors import InputError
 from . import protocol
@@ -104,12 +105,15 @@ def _serve(request: Start, scratch: Path, responses: int) -> Started | NotStarte
             warm_up.prepare(tasks.read_job(folder), scratch)
         except InputError as error:
             return NotStarted(request.folder, bad_input=str(error))
-        except Exception:
-            return NotStarted(request.folder, error=traceback.format_exc())
+        except Exception as error:
+            return NotStarted(request.folder, environment_fault(error), traceback.format_exc())
         finally:
             gc.freeze()
             gc.enable()
-    pid = os.fork()
+    try:
+        pid = os.fork()
+    except OSError as error:
+        return NotStarted(request.folder, environment_fault(error), traceback.format_exc())
     if pid:
         with suppress(OSError):  # whichever of the two comes first
             os.setpgid(pid, pid)
@@ -120,6 +124,8 @@ def _serve(request: Start, scratch: Path, responses: int) -> Started | NotStarte
         if request.command:
             os.execv(request.command[0], request.command)
         tasks.run(folder)
+    except OSError:
+        os._exit(os.EX_IOERR)  # the log may be what cannot be written
     except BaseException:
         traceback.print_exc()
     finally:

@@ -60,9 +60,13 @@ class QueryRunner:
         self._save_intermediates = save_intermediates
         self._threads = ThreadPoolExecutor(jobs)
         self._client = ForkClient(source.case.setup, self.forks, save_dir)
-        self.store = TensorStore(self._client.scratch / "store")
+        try:
+            self.store = TensorStore(self._client.scratch / "store")
+            self.store.add(source.files)
+        except OSError:
+            self._client.close()
+            raise
         remote.register(str(self.store.folder), self._client)
-        self.store.add(source.files)
 
     def __enter__(self) -> QueryRunner:
         return self
@@ -145,7 +149,7 @@ class QueryRunner:
         job = replace(self._job("script", case, path=str(path.resolve())), limits=limits)
         reply = self._run_here(job)
         self.queries += 1
-        if not reply.stage and not reply.timed_out:
+        if not (reply.stage or reply.timed_out or reply.bad_input):
             return Answer(invalid=f"it does not start: {_last_line(reply)}", stage="start")
         return read_answer(self._checked(reply))
 

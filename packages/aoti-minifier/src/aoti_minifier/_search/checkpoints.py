@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .._case.case import ARCHIVE, Case
-from .._case.failure import Failure
+from .._case.failure import Failure, Unsure
 from .._case.formats import CASE_FILE, Result, Saved, SearchState, Status
 from .._case.graph import bodies, results, walk
 from .._case.script import DATA
@@ -21,7 +21,7 @@ from .._output.folder import (
     ORIGINAL,
     OTHERS,
     PROGRAM,
-    clear_result,
+    replace_result,
     write_case,
     write_result,
 )
@@ -61,11 +61,11 @@ class Checkpoints:
 
     def save_first(self, oracle: Oracle) -> None:
         """Replace any earlier result by the first checkpoint of a new search."""
-        clear_result(self.out)
         self._others.clear()
+        replace_result(self.out, self._result(oracle, "unfinished"))
         self.save(oracle)
         if self.source.path is None and self.source.files[ARCHIVE].stat().st_size <= KEPT_BYTES:
-            shutil.copyfile(self.source.files[ARCHIVE], self.out / ORIGINAL)
+            write_atomic(self.out / ORIGINAL, self.source.files[ARCHIVE].read_bytes())
 
     def save(self, oracle: Oracle) -> None:
         for failure, case in oracle.others:
@@ -113,6 +113,12 @@ class Checkpoints:
         write_atomic(self.out / ISSUE, bug_report(oracle.best, result))
         return self._write(oracle, result)
 
+    def save_no_failure(self, unsure: Unsure | None) -> Result:
+        status: Status = "inconclusive" if unsure and not unsure.explained else "no_failure"
+        result = replace(self._result(None, status), unsure=unsure)
+        replace_result(self.out, result)
+        return result
+
     def save_stopped(self, oracle: Oracle | None, status: Status) -> Result:
         """Write the best that a search has found, if it ends without a confirmed repro."""
         if oracle is not None:
@@ -120,8 +126,6 @@ class Checkpoints:
             return self._write(oracle, self._result(oracle, status, ops))
         result = self._result(None, status)
         # A budget that is spent before anything is found is no reason to lose an earlier result.
-        if status == "no_failure":
-            clear_result(self.out)
         if not (self.out / CASE_FILE).exists():
             write_result(self.out, result)
         return result

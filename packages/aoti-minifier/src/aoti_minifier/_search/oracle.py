@@ -118,7 +118,8 @@ class Oracle:
     def _ask(self, cases: list[Case]) -> list[Answer]:
         # There is no need to link and run what must fail in the compiler.
         until = self.failure.stage if self.failure.kind == "compile" else ""
-        return self.runner.ask_all(cases, self.build, until=until)
+        isolate = self.failure.kind == "accuracy"
+        return self.runner.ask_all(cases, self.build, until=until, isolate=isolate)
 
     def _notice(self, case: Case, answer: Answer) -> None:
         if answer.invalid and answer.stage == "export" and not self.skip_export_errors:

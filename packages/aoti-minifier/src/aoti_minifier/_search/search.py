@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._case.case import Case
+from .._case.failure import Unsure
 from .._case.formats import Result, Saved, SearchState, Status
 from .._case.graph import Graph, walk
 from .._case.job import Build
@@ -47,6 +48,7 @@ class Search:
         self.checkpoints = Checkpoints(source, out, runner, progress, started)
         self.oracle: Oracle | None = None
         self.whole: Case | None = None  # the graph that was given, with eager's values
+        self.unsure: Unsure | None = None  # from the last query on the program that was given
 
     def status(self) -> str:
         return self.checkpoints.status(self.oracle)
@@ -75,7 +77,9 @@ class Search:
             return self.stop(self.oracle, "budget_spent")
         except UnrepeatableError:
             return self.stop(self.oracle, "unrepeatable")
-        return self.stop(None, "no_failure")
+        if not self.runner.accuracy:
+            self.runner.note("the results were not compared with eager's")
+        return self.checkpoints.save_no_failure(self.unsure)
 
     def start(self, build: Build) -> Oracle | None:
         """Find out how the program fails, and make the first large cuts."""
@@ -125,7 +129,7 @@ class Search:
         for case, tried in trials:
             answer = self.runner.ask(case, tried, trace=True)
             if case is given:
-                answer.require_valid()
+                self.unsure = answer.require_valid().unsure
             if answer.failure and (wanted is None or answer.failure.contains(wanted)):
                 if tried != build:
                     self.runner.note(

@@ -84,7 +84,7 @@ class FastBuild:
             if self.trace:
                 self.emit(origins=debug._inductor_kernel_stack_trace)
             # It waits for the kernels, which fail more often and sooner.
-            self.wrapper = command
+            self.wrapper, self.runtime = command, None
             if self.until == "runtime":
                 self.compile_wrapper(cwd)
             self.passed("lowering")

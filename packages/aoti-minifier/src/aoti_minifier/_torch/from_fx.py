@@ -33,7 +33,7 @@ from .._case.graph import (
     uses,
 )
 from .._common.frames import parse_frames, user_frame
-from .harness import flat_inputs
+from .eager import flat_inputs
 from .values import Store, describe, literal
 
 _INFIX = {

@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 
 from .._case.graph import Graph
 from . import from_fx, harness, loading, settings
+from .judge import Judge
 from .values import Store
 
 original_compile = torch._inductor.aoti_compile_and_package
@@ -28,8 +29,10 @@ def is_program(value: object) -> bool:
     return isinstance(value, ExportedProgram) and value.example_inputs is not None
 
 
-def run_package(program: ExportedProgram, package: Any, accuracy: bool) -> str | None:
-    """Load and run a package on copies of the inputs. Returns what is wrong with its results."""
+def run_package(
+    program: ExportedProgram, package: Any, configs: dict[str, Any], accuracy: bool
+) -> harness.Report | None:
+    """Load and run a package on copies of the inputs. Reports results that are not eager's."""
     with torch.no_grad(), loading.restoring_state(), tempfile.TemporaryDirectory() as folder:
         if isinstance(package, io.IOBase):
             if not package.readable():
@@ -40,9 +43,13 @@ def run_package(program: ExportedProgram, package: Any, accuracy: bool) -> str |
             package.seek(position)
             package = str(path)
         compiled = torch._inductor.aoti_load_package(package)
-        judge = harness.Judge(program) if accuracy else None
+        judge = Judge(program) if accuracy else None
         results = harness.run_compiled(compiled, program, judge.eager.calls if judge else 1)
-        return next(map(str, judge.mismatches(results)), None) if judge else None
+        if judge is None:
+            return None
+        # A compile that tests the operators is not watched, and leaves the user's files alone.
+        with mock.patch.object(torch._inductor, "aoti_compile_and_package", original_compile):
+            return harness.assess(judge, results, configs | {"aot_inductor.output_path": ""})
 
 
 class JitGraph:

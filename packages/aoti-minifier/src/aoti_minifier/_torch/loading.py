@@ -19,7 +19,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._case.case import Setup
-from .._case.pt2_file import graph_text
+from .._case.environment import environment_fault, never_release
+from .._case.pt2_file import graph_json
 from .._common.modules import ModuleError, load_module
 from .._common.text import error_line
 from .._errors import InputError
@@ -59,7 +60,7 @@ def restoring_state() -> Iterator[None]:
 
 def check_names(path: Path) -> None:
     """Raise unless the operators and classes that the program names are registered."""
-    text = graph_text(path)
+    text = graph_json(path).decode(errors="replace")
     for name in sorted(set(re.findall(r'"target": ?"torch\.ops\.([\w.]+)"', text))):
         try:
             operator.attrgetter(name)(torch.ops)
@@ -138,5 +139,7 @@ def save(program: object, path: Path) -> list[str]:
         with path.open("wb") as file:
             torch.export.save(program, file)
     except Exception as error:
-        raise InputError(f"torch cannot save the program: {error}") from error
+        if fault := environment_fault(error):
+            never_release(error)
+        raise InputError(f"torch cannot save the program: {fault or error}") from error
     return modules_behind(program.graph_module, program.call_spec)

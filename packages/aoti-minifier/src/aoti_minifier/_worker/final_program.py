@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 from .._case.graph import Graph, Node, Ref
 from .._common.frames import parse_frames
 from .._common.text import first_line
+from .._torch.eager import flat_inputs
 from .._torch.from_fx import op_name
-from .._torch.harness import flat_inputs
 
 # Each spelling costs an export.
 MOST_REWRITTEN = 30

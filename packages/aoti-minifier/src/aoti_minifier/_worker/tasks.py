@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import importlib.util
-import json
 import os
 import sys
 import traceback
@@ -20,11 +19,14 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._case.case import ARCHIVE, Case
+from .._case.environment import environment_fault, no_room, write_event
 from .._case.graph import Graph, Scalar, Tensor, Value
 from .._case.job import EVENTS_FILE, JOB_FILE, Build, FinalProgram, Input, Job
 from .._case.script import program_source
 from .._errors import InputError
 from .._torch import fast_build, from_fx, harness, loading, settings
+from .._torch.eager import flat_inputs
+from .._torch.judge import GRIDS
 from .._torch.values import Store, describe
 from . import final_program
 from .warm_up import inherited
@@ -50,10 +52,11 @@ def run(folder: Path) -> NoReturn:
         child.emit(result=msgspec.to_builtins(getattr(child, child.job.task)()))
     except InputError as error:
         child.emit(bad_input=str(error))
-    except Exception:
-        child.emit(error=traceback.format_exc())
-    sys.stdout.flush()
-    sys.stderr.flush()
+    except Exception as error:
+        child.emit(bad_input=environment_fault(error) or no_room(), error=traceback.format_exc())
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(0)
 
 
@@ -65,8 +68,7 @@ class _Child:
         self.case, self.store = self.job.case, Path(self.job.store)
 
     def emit(self, **event: object) -> None:
-        with (self.folder / EVENTS_FILE).open("a", encoding="utf-8") as events:
-            print(json.dumps(event), file=events)
+        write_event(self.folder / EVENTS_FILE, event)
 
     def define(self, case: Case, *, observe: Callable[..., None] | None = None) -> dict[str, Any]:
         """Run the source of `case`, and return its globals."""
@@ -122,9 +124,9 @@ class _Child:
             torch.manual_seed(0)
             with torch.no_grad():
                 source["Repro"]()(*source["inputs"]())
-        except OSError:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, OSError) or environment_fault(error):
+                raise
             traceback.print_exc()
             return None
         return values
@@ -154,9 +156,10 @@ class _Child:
                 export,
                 source["SETTINGS"],
                 setup.target,
-                lambda stage: self.emit(stage=stage),
+                self.emit,
                 job.accuracy,
-                harness.GRIDS[:1] if job.guess else harness.GRIDS,
+                GRIDS[:1] if job.guess else GRIDS,
+                isolate=job.isolate and not job.guess,
             )
         return None
 
@@ -174,7 +177,7 @@ class _Child:
 
     def inputs(self) -> list[Input]:
         program = self.export(self.case)
-        names = len(harness.flat_inputs(program))
+        names = len(flat_inputs(program))
         placeholders = program.graph.find_nodes(op="placeholder")
         listed: list[Input] = []
         for (path, real), node in zip(

@@ -47,8 +47,12 @@ def prepare(job: Job, scratch: Path) -> None:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "cache")
             _warm_up(job, scratch)
     except Exception as error:
-        cause = harness.describe(error, "compile").message
-        raise InputError(f"Inductor cannot compile even a trivial program here: {cause}") from error
+        report = harness.describe(error, "compile")
+        if report.kind == "environment":
+            raise InputError(report.message) from error
+        raise InputError(
+            f"Inductor cannot compile even a trivial program here: {report.message}"
+        ) from error
 
 
 def _warm_up(job: Job, scratch: Path) -> None:
