@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._torch import context, guards
 from .._torch.context import why_cannot_run
@@ -23,6 +24,9 @@ from .._transformers.stand_in import StandIn
 from .._warning import warn
 from .group import Group
 from .patch_forward import Forward
+
+# Dynamo is not thread-safe, and a thread that has waited finds the code that another has compiled.
+_compiling = threading.RLock()
 
 
 class Block(Forward):
@@ -41,9 +45,10 @@ class Block(Forward):
             self._index_holder = module.get_submodule(path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active:
+        if not self.active or is_exporting():
             return self.plain(*args, **kwargs)
-        if is_compiling():
+        # Not `is_compiling`, which before torch 2.16 is also true while another thread compiles.
+        if is_dynamo_compiling():
             context.at_trace_time(_warn_of_outer_compile)
             return self.plain(*args, **kwargs)
         function, block = self.unbound()
@@ -102,9 +107,13 @@ class Block(Forward):
         return None
 
     def _miss(self, call: Call, pending: list[Any]) -> Any:
-        if reason := context.why_cannot_compile() or why_cannot_run():
-            self.fallbacks[f"eager: {reason}"] += 1
-            return _run_eager(call)
+        with _compiling:
+            if not (reason := context.why_cannot_compile() or why_cannot_run()):
+                return self._compile(call, pending)
+        self.fallbacks[f"eager: {reason}"] += 1
+        return _run_eager(call)
+
+    def _compile(self, call: Call, pending: list[Any]) -> Any:
         if call["block"] is self.module and (paths := find_hook_paths(self.module)):
             self._hook_paths = paths
             pending.append(OutputHookProxy(self.module, paths))

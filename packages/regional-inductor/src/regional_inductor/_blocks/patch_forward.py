@@ -91,7 +91,7 @@ class StepStart(Forward):
     """Tells CUDA graphs that a step starts with the model's call, not with each block's."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.active and not torch.compiler.is_compiling():
+        if self.active and not torch.compiler.is_dynamo_compiling():
             context.count_compiled_calls(1)
         return self.plain(*args, **kwargs)
 

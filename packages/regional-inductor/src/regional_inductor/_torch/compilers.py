@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+from . import gradients
 
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -48,7 +51,6 @@ def by_direction(forward: GraphCompiler, backward: GraphCompiler) -> GraphCompil
     """Split a graph into forward and backward ATen graphs, and compile each its own way."""
     from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch._functorch.aot_autograd import aot_module_simplified
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def boxing(compiler: GraphCompiler) -> Any:
         def compile_boxed(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -64,7 +66,7 @@ def by_direction(forward: GraphCompiler, backward: GraphCompiler) -> GraphCompil
         list(inputs),
         fw_compiler=boxing(forward),
         bw_compiler=boxing(backward),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=gradients.Partitioner(),
     )
 
 
@@ -86,7 +88,7 @@ def compile_for(
         for position, (value, shape) in enumerate(zip(inputs, shapes, strict=True))
     ]
     # AOTAutograd watches a graph's first call through a dispatch mode, and this may be that call.
-    with without_modes(), tracing(TracingContext(mode)):
+    with compile_lock, without_modes(), tracing(TracingContext(mode)), gradients.corrected():
         run = compiler(copy.deepcopy(graph), fakes)
 
     sized = [i for i, value in enumerate(inputs) if torch.is_tensor(value) or type(value) is int]

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Source locations survive a move to another graph. Example values belong to the old trace.
 _SOURCE_META = ("stack_trace", "nn_module_stack", "source_fn_stack")
+_PRECISIONS = list(itertools.product(("cuda", "mkldnn"), ("matmul", "conv")))
 _STATE_CHANGE = re.compile(
     r"_(enter|exit|set)_|_nesting$|_sdpa_kernel|_backend_from_string|_saved_tensors_hooks"
     r"|_dynamic_layer_stack|_record_function|^set_"
@@ -107,6 +108,12 @@ def ambient_state() -> Hashable:
         torch.get_default_dtype(),
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        *itertools.starmap(torch._C._get_fp32_precision_getter, _PRECISIONS),  # type: ignore[attr-defined]
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_mkldnn_enabled(),
         torch._C._get_flash_sdp_enabled(),
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_cudnn_sdp_enabled(),

@@ -1,8 +1,8 @@
 """Dynamo's compiled frames, taken out of its cache so that many blocks can run them cheaply.
 
-For each frame that it compiles, Dynamo leaves guards and rewritten bytecode. The guards are its
-proof that the bytecode is right for the given arguments; they check modules by type and content,
-not by identity. So a block that passes the guards of another block's frame may run that frame.
+For each frame that it compiles, Dynamo leaves guards and rewritten bytecode. The guards check
+modules by type and content, and `extra_guards` adds what their identity could change. So a block
+that passes the guards of another block's frame may run that frame.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, eval_frame
 
+from . import gradients
 from .context import count_compiled_calls, inductor_flag
+from .extra_guards import adding_guards
 
 # The arguments of `_run`, by name: the form in which guards take them.
 Call = dict[str, Any]
@@ -37,6 +39,8 @@ _FULL_GUARDS = {
 }
 _SETTINGS = {
     **_FULL_GUARDS,
+    # As a graph input, a float that Inductor has to fix after all is left without a guard.
+    "specialize_float": True,
     # Gradients are reduced between blocks, so DDP has no need to split a block's graph.
     "optimize_ddp": False,
     # These two only cost time at each call.
@@ -100,6 +104,8 @@ class Frame:
         if self._has_cuda_graphs:
             count_compiled_calls(-1)  # The call below is one block's, and must not start a step.
         with (
+            adding_guards(),
+            gradients.corrected(),
             config.patch(_SETTINGS if limited else _SETTINGS | _NO_LIMIT),
             torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
         ):
