@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from npugraph_backend import SkipError, SkipWarning, capture, npugraphify, report, reset
 from npugraph_backend._selftest.cases import CASES
@@ -184,3 +185,46 @@ def test_the_cap_names_the_graph_that_fills_it(target):
         first([torch.ones(size, device=target.device)])
     with pytest.warns(SkipWarning, match=r"inputs of greedy, which holds the most.*reset"):
         second([torch.ones(1, device=target.device)])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_float32_part_under_autocast_has_a_float32_backward(target, recompute):
+    def route(x, weight):
+        with torch.autocast(target.device.type, enabled=False):
+            return (x @ weight).softmax(-1)
+
+    def f(x, weight):
+        return checkpoint(route, x, weight, use_reentrant=False) if recompute else route(x, weight)
+
+    x, weight = (torch.randn(8, 8, device=target.device, requires_grad=True) for _ in range(2))
+    found = []
+    for function in [torch.compile(f, backend="npugraph", options=target.options)] * 2 + [f]:
+        with torch.autocast(target.device.type):
+            scores = function(x, weight)
+        found.append(torch.autograd.grad(scores.square().sum(), weight))
+    assert_close(found[:2], found[2:] * 2)
+
+
+def test_a_clone_is_saved_before_its_source_is_written_to(target):
+    def f(x, weight):
+        y = x.clone() * weight
+        x.mul_(3)
+        return y
+
+    compiled = torch.compile(f, backend="npugraph", options=target.options)
+    weight = torch.ones(4, device=target.device, requires_grad=True)
+    for x in torch.randn(2, 4, device=target.device):
+        assert_close(torch.autograd.grad(compiled(x.clone(), weight).sum(), weight), (x,))
+
+
+@pytest.mark.filterwarnings("ignore::npugraph_backend.SkipWarning")
+def test_a_float_that_changes_is_followed(target):
+    layer = nn.LeakyReLU()
+
+    def f(x):
+        return layer(x).clamp(max=layer.negative_slope) * layer.negative_slope
+
+    compiled = torch.compile(f, backend="npugraph", options=target.options)
+    for layer.negative_slope in (0.1, 0.2, 0.3, 0.1):
+        x = torch.randn(8, device=target.device)
+        assert_close(compiled(x), f(x))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from ._analysis.checks import add_checks
 from ._analysis.piece import aliases_of
 from ._options import parse_options
 from ._replay import registry
@@ -50,6 +51,7 @@ class Backend:
                 direct.append(graph)
             return graph
 
+        add_checks(module)
         wrapped = autograd.compile_with_autograd(module, example_inputs, compile_graph)
         if not direct:
             return wrapped

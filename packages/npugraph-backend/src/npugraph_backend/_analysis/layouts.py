@@ -30,11 +30,11 @@ def is_recordable(value: Any) -> bool:
     return isinstance(value, (*_CONSTANTS, float, complex))
 
 
-def span(tensor: Tensor) -> int:
-    """The number of elements of storage from the tensor's first to its last."""
-    if not tensor.numel():
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements of storage from a tensor's first to its last."""
+    if 0 in shape:
         return 0
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
 
 
 def may_overlap_itself(tensor: Tensor) -> bool:
@@ -57,7 +57,9 @@ def view_of(
 
     The two share a version counter, so that autograd notices a write to either.
     """
-    start = (byte_offset(base) + offset) // dtype.itemsize
+    start, remainder = divmod(byte_offset(base) + offset, dtype.itemsize)
+    if remainder:
+        raise RuntimeError(f"cannot view a tensor as {dtype}: its storage offset is misaligned")
     if dtype != base.dtype:
         whole = base.as_strided((base.untyped_storage().nbytes() // base.itemsize,), (1,), 0)
         memory = whole.view(torch.uint8)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._analysis.layouts import is_recordable, layout_of
-from .._drivers import native_guard_check
+from .._analysis.recordable import located
 from .._options import Options, parse_options
 from .._replay.graph import Graph
 from .._replay.registry import GraphStats
 from .._report import CaptureError, Skip
 from .._torch.basics import ambient_modes, flatten, leaf_paths, unflatten
-from . import guards
 from .trace import Traced, trace
 
 Result = TypeVar("Result")
@@ -36,7 +35,10 @@ def capture(
     Calls must have the examples' shapes, dtypes and devices, and their values where those are no
     tensors. Results have no gradient. Tracing touches no tensor; the first call records.
 
-    Raises `CaptureError` if the function's control flow depends on a tensor's values.
+    When Python state that the function read has changed, the next call traces again.
+
+    Raises `CaptureError` if the function's control flow depends on a tensor's values, or if it has
+    an effect that a replay could not repeat.
     """
     if not callable(fn_or_module):
         raise TypeError(f"capture needs a function or a module, not {type(fn_or_module).__name__}")
@@ -61,13 +63,26 @@ def _signature_of(value: Any) -> Hashable:
 
 
 class _Trace:
-    def __init__(self, traced: Traced, given: int, stats: GraphStats) -> None:
-        self.state, self.stats, self.modes = traced.state, stats, ambient_modes()
+    def __init__(self, traced: Traced, key: Hashable, given: int, stats: GraphStats) -> None:
+        self.key, self.state, self.stats, self.modes = key, traced.state, stats, ambient_modes()
         self.state_layouts = list(map(layout_of, traced.state))
-        self.entries, self.sizes = traced.guards.entries, traced.guards.sizes
+        self.guards, self._assignments = traced.guards(), traced.assignments
         self.graph = Graph(traced.module, range(given, given + len(traced.state)), stats)
-        self.structure = traced.output_structure
-        self.returns_leaf = self.structure.is_leaf()
+        self._structure = traced.output_structure
+        self.returns_leaf = self._structure.is_leaf() and not self._assignments
+
+    def fits(self, key: Hashable) -> bool:
+        return (
+            key == self.key
+            and self.guards.hold()
+            and self.state_layouts == list(map(layout_of, self.state))
+        )
+
+    def finish(self, outputs: Sequence[Any]) -> Any:
+        returned = len(outputs) - len(self._assignments)
+        for guard, tensor in zip(self._assignments, outputs[returned:], strict=True):
+            guard.write(tensor)
+        return unflatten(outputs[:returned], self._structure)
 
 
 class _Captured:
@@ -91,8 +106,7 @@ class _Captured:
         self._signatures = list(map(_signature_of, leaves))
         self._examples = list(map(_describe, leaves))
         self._all_positional = not kwargs and all(isinstance(arg, Tensor) for arg in args)
-        self._unchanged: Callable[..., bool] = guards.unchanged
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: list[_Trace] = []
         self._times_traced = 0
         self._lock = threading.RLock()
         self._last = self._trace_for(leaves)
@@ -106,16 +120,16 @@ class _Captured:
         else:
             inputs = [*self._tensors(self._check(args, kwargs)), *last.state]
         # The recording itself checks the layout of each tensor.
-        if runner and self._unchanged(last.entries, last.sizes) and ambient_modes() == last.modes:
+        if runner and last.guards.check() and ambient_modes() == last.modes:
             outputs = runner.replay_last(inputs)
         if outputs is None:
             leaves = self._check(args, kwargs)
             self._last = last = self._trace_for(leaves)
             outputs = last.graph([*self._tensors(leaves), *last.state])
-            self._unchanged = native_guard_check() or self._unchanged
+            last.guards.speed_up()
         else:
             last.stats.replays += 1
-        return outputs[0] if last.returns_leaf else unflatten(outputs, last.structure)
+        return outputs[0] if last.returns_leaf else last.finish(outputs)
 
     @staticmethod
     def _tensors(leaves: list[Any]) -> list[Tensor]:
@@ -141,21 +155,23 @@ class _Captured:
     def _trace_for(self, leaves: list[Any]) -> _Trace:
         key = (ambient_modes(), *map(layout_of, leaves))
         with self._lock:
-            found = self._traces.get(key)
-            if (
-                found is not None
-                and self._unchanged(found.entries, found.sizes)
-                and found.state_layouts == list(map(layout_of, found.state))
-            ):
-                return found
-            if found is not None or len(self._traces) >= _MOST_TRACES:
-                self._traces.clear()
-            stats = GraphStats(self.__name__, "inference", self._options)
-            self._times_traced += 1
-            if self._times_traced == _MOST_TRACES + 1:
-                reason = "its attributes, or its inputs' strides, keep changing, so it is retraced"
-                stats.skip(Skip("retraced", reason, "Update tensors in place"), permanent=True)
-            with torch.inference_mode(False):
-                traced = trace(self._function, self.__name__, leaves, self._structure)
-            self._traces[key] = _Trace(traced, len(self._tensors(leaves)), stats)
-            return self._traces[key]
+            found = next((known for known in self._traces if known.fits(key)), None)
+            return found or self._trace(key, leaves)
+
+    def _trace(self, key: Hashable, leaves: list[Any]) -> _Trace:
+        stats = GraphStats(self.__name__, "inference", self._options)
+        self._times_traced += 1
+        if self._times_traced == _MOST_TRACES + 1:
+            reason = "its Python state, or its inputs' strides, keep changing, so it is retraced"
+            stats.skip(Skip("retraced", reason, "Update tensors in place"), permanent=True)
+        with torch.inference_mode(False):
+            traced = trace(self._function, self.__name__, leaves, self._structure)
+        if frame := traced.reads.prints:
+            skip = Skip("prints", "a replay does not print", "Print outside the captured function")
+            stats.skip(located(skip, frame), permanent=True)
+        # A flag may be switched back. But an old trace must not keep replaced weights alive.
+        reached = set(map(id, traced.reads.state.tensors))
+        kept = [known for known in self._traces if reached.issuperset(map(id, known.state))]
+        new = _Trace(traced, key, len(self._tensors(leaves)), stats)
+        self._traces = [new, *kept][:_MOST_TRACES]
+        return new

@@ -1,94 +1,206 @@
-"""The Python state that a captured function was traced with, and whether it still holds."""
+"""Places in Python's state that a trace depends on, and whether they still hold what they did."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator
-from types import CellType
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
+from operator import is_
 from typing import Any
 
-from torch import Tensor, nn
+from .._drivers import native_guard_check
 
-from .._torch.basics import module_tables
-
-_GUARDED = (Tensor, nn.Module, bool, int, float, str, type(None))
-_ABSENT = object()
-
-Entry = tuple[Any, str, Any]  # A dict or a closure's cell, the name, and the object found there.
+ABSENT: Any = object()
 
 
-def _read(owner: Any, name: str) -> Any:
-    if isinstance(owner, CellType):
+def same(a: Any, b: Any) -> bool:
+    """Whether no program could tell them apart, except by `is` on a number, string or tuple."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, float | complex):
+        return repr(a) == repr(b)  # By text, 0.0 is not -0.0 and NaN is NaN.
+    return type(a) in (int, str, bytes, frozenset) and bool(a == b)
+
+
+class Guard:
+    """`value` is what `read` gave when the guard was made, or last refreshed."""
+
+    def __init__(self, owner: Any, key: Any, label: str) -> None:
+        self.owner, self.key, self.label = owner, key, label
+        self.value = self.read()
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def holds(self) -> bool:
+        return same(self.read(), self.value)
+
+    def changed_name(self) -> str:
+        return self.label
+
+
+class _InDict(Guard):
+    """If the dict is a class's, Python must be told of each write, so `of_class` is that class."""
+
+    def __init__(self, owner: Any, key: Any, label: str, of_class: type | None = None) -> None:
+        super().__init__(owner, key, label)
+        self._class = of_class
+
+    def _store(self, key: Any, value: Any) -> None:
+        if value is not ABSENT and self._class:
+            type.__setattr__(self._class, key, value)
+        elif value is not ABSENT:
+            self.owner[key] = value
+        elif key in self.owner and self._class:
+            type.__delattr__(self._class, key)
+        else:
+            self.owner.pop(key, None)
+
+
+class Entry(_InDict):
+    """One entry of a dict, such as a global or an attribute of an instance."""
+
+    def read(self) -> Any:
+        return dict.get(self.owner, self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        self._store(self.key, value)
+
+
+class Attribute(Guard):
+    """An attribute that lies in no dict: a slot, a closure's cell, or a function's code."""
+
+    def read(self) -> Any:
         try:
-            return owner.cell_contents
-        except ValueError:
-            return _ABSENT
-    return owner.get(name, _ABSENT)
+            return object.__getattribute__(self.owner, self.key)
+        except (AttributeError, ValueError):
+            return ABSENT
+
+    def write(self, value: Any) -> None:
+        if value is ABSENT:
+            object.__delattr__(self.owner, self.key)
+        else:
+            object.__setattr__(self.owner, self.key, value)
 
 
-def unchanged(entries: list[Entry], sizes: list[tuple[dict[Any, Any], int]]) -> bool:
-    return all(_read(owner, name) is value for owner, name, value in entries) and all(
-        len(table) == size for table, size in sizes
-    )
+class Keys(_InDict):
+    """The keys of a dict, in order."""
+
+    def read(self) -> Any:
+        return tuple(dict.keys(self.owner))
+
+    def write(self, value: Any) -> None:
+        for key in self.owner.keys() - value:
+            self._store(key, ABSENT)
+
+
+class Names(Keys):
+    """The names of an object's attributes. Before a replay only their number is checked."""
+
+    def changed_name(self) -> str:
+        return str(min(self.owner.keys() ^ self.value, default=self.label))
+
+
+class Items(Guard):
+    """The items of a list."""
+
+    def read(self) -> Any:
+        return tuple(list.__iter__(self.owner))
+
+    def write(self, value: Any) -> None:
+        self.owner[:] = value
+
+
+class Class(Guard):
+    def read(self) -> Any:
+        return type(self.owner)
+
+    def write(self, value: Any) -> None:
+        object.__setattr__(self.owner, "__class__", value)
+
+
+class Computed(Guard):
+    """Any other state. Its `owner` reads it, and its `key` puts it back, if that can be done."""
+
+    def read(self) -> Any:
+        return self.owner()
+
+    def write(self, value: Any) -> None:
+        if self.key:
+            self.key(value)
 
 
 class Guards:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.entries: list[Entry] = []
-        self.sizes: list[tuple[dict[Any, Any], int]] = []
-        self._before: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
-        owner = getattr(function, "__self__", function)
-        if isinstance(owner, nn.Module):
-            self.add_module(owner)
-        elif inspect.isfunction(function := getattr(function, "__func__", function)):
-            code = function.__code__
-            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                self._add(cell, name)
-            for name in code.co_names:
-                self._add(function.__globals__, name)
-            for name in getattr(owner, "__dict__", ()):
-                self._add(vars(owner), name)
+    """`check` is quick, and goes by identity. `hold` also accepts equal numbers and strings."""
 
-    def add_module(self, module: nn.Module) -> None:
-        if module in self._before:
-            return
-        members, hooks = module_tables(module)
-        self._before[module] = [(table, dict(table)) for table in (vars(module), *members)]
-        self.sizes += [(table, len(table)) for table in (members[-1], *hooks)]
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) or not name.startswith("_"):
-                self._add(vars(module), name)
-        for table in members:
-            for name in table:
-                self._add(table, name)
+    def __init__(self, guards: Sequence[Guard]) -> None:
+        self._guards = guards
+        self._refresh()
 
-    def _add(self, owner: Any, name: str) -> None:
-        value = _read(owner, name)
-        if isinstance(value, _GUARDED):
-            self.entries.append((owner, name, value))
-        if isinstance(value, nn.Module):
-            self.add_module(value)
+    def hold(self) -> bool:
+        if self.check():
+            return True
+        holding = all(guard.holds() for guard in self._guards)
+        if holding:
+            self._refresh()
+        return holding
 
-    def tensors(self) -> list[Tensor]:
-        return [value for _, _, value in self.entries if isinstance(value, Tensor)]
+    def speed_up(self) -> None:
+        """Check in C++ from now on, if a driver has built that meanwhile."""
+        if self._native is not native_guard_check():
+            self._make_check()
 
-    def undo_assignments(self) -> Iterator[tuple[str, Any]]:
-        """Put back what tracing has assigned, and yield each name with its old value."""
-        for owner, name, old in self.entries:
-            new = _read(owner, name)
-            if new is not old:
-                if isinstance(owner, CellType):
-                    owner.cell_contents = old
-                else:
-                    owner[name] = old
-                if isinstance(old, Tensor) or isinstance(new, Tensor) or new != old:
-                    yield name, old
-        for tables in self._before.values():
-            for table, before in tables:
-                for name, new in list(table.items()):
-                    if isinstance(new, Tensor) and new is not before.get(name):
-                        if name in before:
-                            table[name] = before[name]
-                        else:
-                            del table[name]
-                        yield name, None
+    def _refresh(self) -> None:
+        for guard in self._guards:
+            guard.value = guard.read()
+        self._make_check()
+
+    def _make_check(self) -> None:
+        tables: dict[str, list[Any]] = {
+            name: [] for name in ("entries", "attributes", "sequences", "sizes", "classes")
+        }
+        computed = []
+        for guard in self._guards:
+            owner, value = guard.owner, guard.value
+            if isinstance(guard, Entry):
+                tables["entries"].append((owner, guard.key, value))
+            elif isinstance(guard, Attribute) and value is not ABSENT:
+                tables["attributes"].append((owner, guard.key, value))
+            elif isinstance(guard, Class):
+                tables["classes"].append((owner, None, value))
+            elif isinstance(guard, Names) or (isinstance(guard, Keys | Items) and not value):
+                tables["sizes"].append((owner, None, len(value)))
+            elif isinstance(guard, Keys | Items):
+                tables["sequences"].append((owner, None, value))
+            else:
+                computed.append(guard.holds)
+        self._native = native_guard_check()
+        self.check = (self._native or _check_in_python)(ABSENT, *tables.values(), computed)
+
+
+def _check_in_python(absent: Any, *tables: list[Any]) -> Callable[[], bool]:
+    *rows, computed = tables
+    entries, attributes, sequences, sizes, classes = (
+        [list(column) for column in zip(*table, strict=True)] or [[], [], []] for table in rows
+    )
+    expected = [item for items in sequences[2] for item in items]
+    sized, lengths = sizes[0] + sequences[0], sizes[2] + list(map(len, sequences[2]))
+
+    def check() -> bool:
+        try:
+            return (
+                all(map(is_, map(dict.get, *entries[:2], repeat(absent)), entries[2]))
+                and all(map(is_, map(object.__getattribute__, *attributes[:2]), attributes[2]))
+                and list(map(len, sized)) == lengths
+                and all(map(is_, chain.from_iterable(sequences[0]), expected))
+                and list(map(type, classes[0])) == classes[2]
+                and all(holds() for holds in computed)
+            )
+        except (AttributeError, ValueError):  # An attribute has been deleted.
+            return False
+
+    return check

@@ -38,6 +38,6 @@ def reset() -> None:
         driver.reset()
 
 
-def native_guard_check() -> Callable[..., bool] | None:
+def native_guard_check() -> Callable[..., Callable[[], bool]] | None:
     """The C++ form of `capture`'s guard check, if a driver has already built it."""
-    return getattr(build.loaded(), "unchanged", None)
+    return getattr(build.loaded(), "GuardCheck", None)

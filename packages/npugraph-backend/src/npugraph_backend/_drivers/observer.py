@@ -13,7 +13,7 @@ from .._analysis.operators import addresses_storage, named_arguments, written_ar
 from .._analysis.recordable import check_devices, check_operator, located, skip_for, tensors_in
 from .._analysis.source import current_frame
 from .._report import Skip
-from .._torch.basics import Operator, TorchDispatchMode, storage_id
+from .._torch.basics import Operator, TorchDispatchMode, storage_id, with_lazy_views
 from .base import Work
 
 
@@ -46,7 +46,10 @@ class Observer(TorchDispatchMode):
             self.skip = skip if self.work.piece else located(skip, current_frame())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with with_lazy_views():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, Operator):
             self.refuse(skip_for("incompatible", f"{op.__name__} cannot be recorded"))
         if self.skip is None:

@@ -17,7 +17,7 @@ _ALIGNMENT = 16
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((span(tensor),), (1,))
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -69,7 +69,10 @@ class Inputs:
         low = min(starts.values())
         if keep_offsets or len(group) > 1:
             low = 0 if keep_offsets else low - low % _ALIGNMENT
-        high = max(starts[i] + span(args[i]) * args[i].element_size() for i in group)
+        high = max(
+            starts[i] + span(args[i].shape, args[i].stride()) * args[i].element_size()
+            for i in group
+        )
         memory = torch.empty(high - low, dtype=torch.uint8, device=device)
         self.nbytes += high - low
         for i in group:

@@ -24,14 +24,17 @@ def compile_with_autograd(
     example_inputs: Sequence[Any],
     compiler: Callable[[fx.GraphModule, Kind], Any],
 ) -> Callable[..., Any]:
-    return aot_autograd(  # type: ignore[no-any-return]
+    backend = aot_autograd(
         fw_compiler=lambda graph, _: compiler(graph, "forward"),
         bw_compiler=lambda graph, _: compiler(graph, "backward"),
         inference_compiler=lambda graph, _: compiler(graph, "inference"),
         partition_fn=_partition,
         # Writes to inputs stay in the graph, and so are recorded too.
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    # By default the backward is traced under the forward's autocast, also where that was off.
+    with torch._functorch.config.patch(backward_pass_autocast="off"):
+        return backend(module, example_inputs)  # type: ignore[no-any-return]
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

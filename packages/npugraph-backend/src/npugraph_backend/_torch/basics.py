@@ -18,6 +18,9 @@ __all__ = ["Operator", "TorchDispatchMode"]
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Sequence[Any], Any], Any] = _pytree.tree_unflatten
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_INTERNALS = {name for name in vars(nn.Module()) if name.startswith("_")}
+assert_in_graph: Callable[[Tensor, str], None] = torch.ops.aten._assert_async.msg
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -93,11 +96,12 @@ def is_data_dependent(values: Any) -> bool:
     return any(free_unbacked_symbols(v) for v in leaves(values) if isinstance(v, symbolic))
 
 
-def module_tables(module: nn.Module) -> tuple[list[dict[str, Any]], list[dict[Any, Any]]]:
-    """The dicts of its parameters, buffers and children, and those of its hooks."""
+def kernel_settings() -> object:
+    """The global settings that kernels read when they run, and that no graph holds."""
+    precision = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
     return (
-        [module._parameters, module._buffers, module._modules],
-        [module._forward_pre_hooks, module._forward_hooks],
+        [precision(library, op) for library in ("cuda", "mkldnn") for op in ("matmul", "conv")],
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 
@@ -114,6 +118,14 @@ def ambient_modes() -> object:
 def plain_execution() -> Iterator[None]:
     """A traced graph has its casts and its backward spelled out already."""
     with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def with_lazy_views() -> Iterator[None]:
+    """Under a dispatch mode a kernel's inner calls would ignore conjugate and negative views."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
         yield
 
 

@@ -42,6 +42,7 @@ class Plan:
     slots: int
     steps: list[Step]
     outputs: list[Output]
+    overlaps: list[int]
 
 
 def _aligned(nbytes: int) -> int:
@@ -80,6 +81,18 @@ def lay_out(lives: dict[int, tuple[int, int, int]]) -> tuple[dict[int, int], int
     return offsets, size
 
 
+def _overlaps(inputs: list[Input]) -> list[int]:
+    """For each written input and each other input in its memory: both, and their distance."""
+    return [
+        number
+        for w, target in enumerate(inputs)
+        if target.written
+        for i, other in enumerate(inputs)
+        if i != w and -other.nbytes < other.address - target.address < target.nbytes
+        for number in (w, i, other.address - target.address)
+    ]
+
+
 def make_plan(tape: Tape, own_kernels: bool) -> Plan:
     escaping = tape.escaping()
     written = {index for call in tape.calls for index in call.written}
@@ -100,7 +113,7 @@ def make_plan(tape: Tape, own_kernels: bool) -> Plan:
         if buffer.kind == "captured" and buffer.tensor is not None:
             places[index] = (len(inputs), 0)
             view, offset = View.of(buffer.tensor, len(inputs)), int(buffer.tensor.storage_offset())
-            inputs.append(Input(view, storage_offset=offset, written=index in written))
+            inputs.append(Input(view, None, offset, index in written, buffer.tensor.data_ptr()))
             captured.append(buffer.tensor)
 
     arena, slots = len(inputs), len(inputs) + 2
@@ -134,4 +147,4 @@ def make_plan(tape: Tape, own_kernels: bool) -> Plan:
         if index not in returned and places[index][0] not in (arena, arena + 1):
             steps[at].release.append(places[index][0])
     outputs = [replace(output, view=output.view and move(output.view)) for output in tape.outputs]
-    return Plan(inputs, captured, packed, arena_bytes, slots, steps, outputs)
+    return Plan(inputs, captured, packed, arena_bytes, slots, steps, outputs, _overlaps(inputs))

@@ -73,7 +73,7 @@ class Recorder(Observer):
                 originals[args[i]] = arg
             positions[args[i]] = i
             self._views[args[i]] = view = View.of(arg, i)
-            self.tape.inputs.append(Input(view))
+            self.tape.inputs.append(Input(view, address=arg.data_ptr()))
         return originals, positions
 
     def _keep_captured(self) -> None:
@@ -134,11 +134,18 @@ class Recorder(Observer):
                 starts[id(leaf)], bases[storage_id(leaf)] = byte_offset(leaf), leaf
             else:
                 offset = byte_offset(leaf) - starts[id(base)]
-                self._views[leaf] = View.of(leaf, self._views[base].buffer, offset)
+                self._views[leaf] = view = View.of(leaf, self._views[base].buffer, offset)
+                if leaf.itemsize > base.itemsize and view.buffer < len(self.tape.inputs):
+                    self._require_alignment(view)
         acts = not tensors_in(result) and not base_name(op).startswith(("sym_", "_assert_tensor"))
         if written or any(call.results) or acts:
             self.tape.calls.append(call)
         return result
+
+    def _require_alignment(self, view: View) -> None:
+        item, size = self.tape.inputs[view.buffer], view.dtype.itemsize
+        if size > item.alignment:
+            item.alignment, item.remainder = size, -view.offset % size
 
     def _are_plain(self, op: Operator, tensors: list[Tensor]) -> bool:
         plain = all(is_plain(tensor) and tensor.is_cpu for tensor in tensors)

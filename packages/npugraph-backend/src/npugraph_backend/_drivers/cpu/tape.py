@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..._analysis.layouts import view_of
+from ..._analysis.layouts import span, view_of
 from ..._analysis.operators import written_arguments
 from ..._torch.basics import Operator, leaves, schema_of
 
@@ -120,6 +120,17 @@ class Input:
     value: Any = None  # What it must equal, if it is no tensor.
     storage_offset: int = -1  # Negative for any.
     written: bool = False
+    address: int = 0  # In the call that was recorded.
+    # Viewed as a wider dtype, its offset in bytes must leave this remainder.
+    alignment: int = 1
+    remainder: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """From its first element to the end of its last."""
+        return (
+            span(self.view.shape, self.view.strides) * self.view.dtype.itemsize if self.view else 0
+        )
 
 
 @dataclass

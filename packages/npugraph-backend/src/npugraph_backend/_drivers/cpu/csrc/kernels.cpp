@@ -126,7 +126,8 @@ KERNEL(layer_norm) {
     // Summing differences from one element keeps the precision where the mean is large.
     float mean = x[0] + sum_of(size, LANES(AT(x) - x[0])) / size;
     float variance = sum_of(size, LANES((AT(x) - mean) * (AT(x) - mean))) / size;
-    float scale = 1 / std::sqrt(variance + f[0]);
+    // Where squares overflow, the scale would be 0 and hide that. Torch mostly gives NaN too.
+    float scale = std::isinf(variance + mean * mean) ? NAN : 1 / std::sqrt(variance + f[0]);
     fill(floats(p[0]) + i * size, size,
          LANES((AT(x) - mean) * scale * AT_OR(weight, 1) + AT_OR(bias, 0)));
     floats(p[1])[i] = mean;

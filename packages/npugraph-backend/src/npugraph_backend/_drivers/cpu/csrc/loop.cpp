@@ -6,6 +6,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "guards.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -215,12 +216,17 @@ struct Input {
   View view;
   py::object value;  // What an input that is no tensor must equal.
   int64_t storage_offset;  // Negative for any.
+  int64_t bytes;  // From its first element to the end of its last.
+  int64_t alignment, remainder;
   bool written;
 
   explicit Input(py::handle input)
       : view(input.attr("view")),
         value(input.attr("value")),
         storage_offset(integer(input.attr("storage_offset"))),
+        bytes(integer(input.attr("nbytes"))),
+        alignment(integer(input.attr("alignment"))),
+        remainder(integer(input.attr("remainder"))),
         written(input.attr("written").cast<bool>()) {}
 
   bool accepts(PyObject* object) const {
@@ -237,6 +243,7 @@ struct Input {
          c10::DispatchKey::AutocastCPU});
     return (tensor.key_set() | plain) == plain && view.fits(tensor) &&
            (storage_offset < 0 || tensor.storage_offset() == storage_offset) &&
+           (alignment == 1 || tensor.storage_offset() * tensor.itemsize() % alignment == remainder) &&
            // A storage can be resized to nothing under its tensor, as sharded training does.
            (tensor.storage().nbytes() > 0 || tensor.numel() == 0);
   }
@@ -289,6 +296,7 @@ class Tape {
         outputs_(read_all<Output>(plan.attr("outputs"))),
         captured_(read_all<py::object>(plan.attr("captured"), owned)),
         steps_(read_all<Step>(plan.attr("steps"))),
+        overlaps_(integers(plan.attr("overlaps"))),
         constants_(THPVariable_Unpack(plan.attr("constants").ptr()).storage()),
         slot_count_(integer(plan.attr("slots"))),
         arena_bytes_(integer(plan.attr("arena_bytes"))) {}
@@ -304,6 +312,7 @@ class Tape {
     for (size_t i = 0; i < count; ++i) {
       if (!inputs_[i].accepts(input(i))) return py::none();
     }
+    if (overlaps(input) != overlaps_) return py::none();
 
     Arena arena(arena_bytes_);
     Slots slots(slot_count_);
@@ -341,6 +350,27 @@ class Tape {
   }
 
  private:
+  // As `_overlaps` in plan.py. Only torch's operators refuse an overlap, so each must be recorded.
+  template <typename Get>
+  Sizes overlaps(const Get& input) const {
+    Sizes found;
+    c10::SmallVector<int64_t, 64> starts;
+    for (size_t w = 0; w < inputs_.size(); ++w) {
+      if (!inputs_[w].written) continue;
+      for (size_t i = starts.size(); i < inputs_.size(); ++i) {
+        bool is_tensor = inputs_[i].view.slot >= 0;
+        starts.push_back(is_tensor ? int64_t(THPVariable_Unpack(input(i)).const_data_ptr()) : 0);
+      }
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        int64_t distance = starts[i] - starts[w];
+        if (i != w && distance < inputs_[w].bytes && -distance < inputs_[i].bytes) {
+          found.insert(found.end(), {int64_t(w), int64_t(i), distance});
+        }
+      }
+    }
+    return found;
+  }
+
   void run(Slots& slots) const {
     py::gil_scoped_release no_gil;
     c10::AutoGradMode no_grad(false);
@@ -354,23 +384,10 @@ class Tape {
   std::vector<Output> outputs_;
   std::vector<py::object> captured_;
   std::vector<Step> steps_;
+  Sizes overlaps_;
   c10::Storage constants_;
   size_t slot_count_, arena_bytes_;
 };
-
-// The test of `unchanged` in _capture/guards.py, at a tenth of its cost.
-bool unchanged(const py::list& entries, const py::list& sizes) {
-  for (py::handle entry : entries) {
-    PyObject *owner = PyTuple_GET_ITEM(entry.ptr(), 0), *key = PyTuple_GET_ITEM(entry.ptr(), 1);
-    PyObject* found = PyCell_Check(owner) ? PyCell_GET(owner) : PyDict_GetItem(owner, key);
-    if (found != PyTuple_GET_ITEM(entry.ptr(), 2)) return false;
-  }
-  for (py::handle entry : sizes) {
-    Py_ssize_t size = PyDict_GET_SIZE(PyTuple_GET_ITEM(entry.ptr(), 0));
-    if (size != PyLong_AsSsize_t(PyTuple_GET_ITEM(entry.ptr(), 1))) return false;
-  }
-  return true;
-}
 
 }  // namespace
 }  // namespace npugraph
@@ -381,5 +398,8 @@ PYBIND11_MODULE(npugraph_loop, module) {
       .def(py::init<py::handle>())
       .def("replay", &Tape::replay);
   module.def("free_arenas", [] { idle_arenas().clear(); });
-  module.def("unchanged", unchanged);
+  using List = py::list;
+  py::class_<GuardCheck>(module, "GuardCheck", py::module_local())
+      .def(py::init<py::object, List, List, List, List, List, List>())
+      .def("__call__", &GuardCheck::operator());
 }
