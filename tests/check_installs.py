@@ -45,7 +45,7 @@ JOBS = {
     "aoti-minifier": (
         ("save.py", example("aoti-minifier", "python")),
         "python save.py\n" + example("aoti-minifier", "sh"),
-        r"Minified from 20 to 1 operator.*torch\.relu.*Confirmed on a stock build",
+        r"Minified from 20 to 1 operator.*torch\.relu.*Confirmed on a standard build",
     ),
     "regional-inductor": (
         ("blocks.py", BLOCKS),

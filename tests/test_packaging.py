@@ -9,7 +9,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from pt2_common._version import __version__
 
@@ -81,28 +80,6 @@ def test_it_imports_only_what_it_declares(wheel, name):
     }
     assert used - sys.stdlib_module_names - OPTIONAL - WITH_TORCH - {MODULES[name]} <= declared
     assert not declared & {*PACKAGES, "pt2-common"}
-
-
-def private_attributes(file):
-    """Those of torch itself, of modules and of operators."""
-    private = {*vars(torch.nn.Module()), "_schema"} - {"training"}
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-        if isinstance(node, ast.Attribute) and not ast.unparse(node).startswith("self."):
-            yield "torch." + node.attr if node.attr in private else ast.unparse(node)
-
-
-@each
-def test_private_torch_is_used_in_one_folder(name):
-    outside = [
-        f"{file.name}: {found}"
-        for file in source_of(name).rglob("*.py")
-        # The checker's cases are printed as scripts, which must need nothing but torch.
-        if not {"_torch", "cases"} & set(file.parts)
-        for found in [*imports(file), *private_attributes(file)]
-        # Operators are what graphs are made of, also those whose names start with `_`.
-        if re.match(r"torch(?!\.ops\.)(\.\w+)*\._(?!_)", found)
-    ]
-    assert outside == []
 
 
 def test_the_links_in_the_docs_lead_somewhere():

@@ -96,7 +96,9 @@ def test_a_failed_compile_in_a_trace_tells_how_to_minify_it(tmp_path):
     assert "aoti-minifier minify" in run(finding["remedy"].partition(": ")[2]).stderr
 
 
-def test_the_regional_backend_passes_the_checker():
-    report = aot_utils.check_backend("regional")
-    assert report.ok, report
-    assert report.counts["pass"] > 0.9 * len(report.checks), report
+@pytest.mark.parametrize("words", ["outputs.", pytest.param(None, marks=pytest.mark.slow)])
+def test_the_regional_backend_passes_the_checker(words):
+    # Without a mark the backend would run everything in eager, so this one marks the whole graph.
+    backend = f"{Path(__file__).parent.parent}/tools/bench/backends.py:one_region"
+    report = aot_utils.check_backend(backend, k=words, timeout=600)
+    assert report.counts == {"pass": len(report.checks)}, report
