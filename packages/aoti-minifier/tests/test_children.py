@@ -168,6 +168,13 @@ def test_wrong_outputs_come_back_as_data(runner, load):
     assert answer.failure.message == f"output 1 {wrong.message}"
 
 
+def test_a_floor_that_rounding_could_flip_hides_no_wrong_relu(runner, load):
+    program = export(Call(lambda x: x.sin().relu() + (x * 0.1 * 10).floor()), torch.arange(64.0))
+    failure = runner.ask(load(program, "accuracy")[0].case, Build.FAST).failure
+    assert (failure.kind, failure.signature) == ("accuracy", "values")
+    assert "around aten.floor.default" in failure.message
+
+
 def test_inputs_are_listed(runner, load, mlp):
     source, _ = load(mlp({}, dynamic=True))
     [listed] = runner.inputs(source.case)

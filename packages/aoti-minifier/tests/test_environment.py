@@ -169,6 +169,7 @@ def test_no_compiler_for_a_folder_whose_own_harness_is_older(cli, model):
     assert error.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_failed_write_of_a_package_ends_a_repro_with_2_and_no_abort(tmp_path):
     (tmp_path / "repro_harness.py").write_text(harness_source())
     script = """if True:

@@ -2,14 +2,20 @@
 
 import json
 
+import msgspec
 import pytest
 import torch
 from torch import fx, nn
+from torch.utils import _pytree as pytree
+from typer.testing import CliRunner
 
 import aoti_minifier
+from aoti_minifier._case.failure import Mismatch, Unsure
 from aoti_minifier._case.job import Reply
+from aoti_minifier._cli import app
 from aoti_minifier._output.summary import unsure_lines
-from aoti_minifier._queries.answer import read_answer
+from aoti_minifier._queries.answer import Answer, read_answer
+from aoti_minifier._queries.runner import QueryRunner
 from aoti_minifier._torch import harness, hooks
 
 aten = torch.ops.aten
@@ -125,6 +131,25 @@ def test_nor_one_that_needs_a_dynamic_dimension(attempt):
     assert attempt(priced, compiler(dynamic), dynamic_shapes=shapes).kind == "accuracy"
 
 
+def test_nor_in_a_program_with_nested_and_constant_inputs(monkeypatch):
+    class Nested(nn.Module):
+        def forward(self, mode, batch, *, times):
+            return {"y": priced(batch["x"], batch["cents"]) * times, "mode": mode}
+
+    x, cents = export(priced).example_inputs[0]
+    program = torch.export.export(Nested(), (None, {"x": x, "cents": cents}), {"times": 2})
+
+    def compile_it(program, *arguments):
+        run = shifted(aten.relu.default)(program, *arguments)
+        return lambda *args, **kwargs: run(
+            *pytree.tree_leaves((args, kwargs)), enable_io_processing=False
+        )
+
+    monkeypatch.setitem(harness.COMPILERS, "aoti", compile_it)
+    report = harness.attempt(lambda: program, {})
+    assert "even with eager's values" in report.message
+
+
 def test_nor_its_own(attempt):
     assert attempt(priced, shifted(aten.floor.default)).kind == "accuracy"
 
@@ -227,6 +252,23 @@ def test_a_child_that_dies_while_it_tests_operators_is_no_crash(monkeypatch):
     assert "SIGSEGV" in reason
 
 
+@pytest.mark.parametrize(
+    "command", [["run"], ["run", "--invert"], ["analyze"], ["minify", "-o", "o"]]
+)
+def test_no_command_calls_what_it_could_not_check_a_pass(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(export(priced), "model.pt2")
+    unsure = Unsure([Mismatch("output", 0, 0, "values", "differs", 3, 1.0)], False, "no luck")
+    monkeypatch.setattr(QueryRunner, "ask", lambda *args, **options: Answer(unsure=unsure))
+    for task in ("check", "load"):
+        monkeypatch.setattr(QueryRunner, task, lambda *args: "")
+    done = CliRunner().invoke(app, [*command, "model.pt2"])
+    assert (done.exit_code, done.stdout.startswith("Could not check")) == (2, True)
+    stored = json.loads(CliRunner().invoke(app, [*command, "model.pt2", "--json"]).stdout)
+    assert stored["unsure"] == msgspec.to_builtins(unsure)
+    assert stored.get("status", "inconclusive") == "inconclusive"
+
+
 def test_level_4_says_what_it_takes_for_rounding(monkeypatch, capsys, tmp_path):
     program, healthy = export(priced), rounding_down()
     monkeypatch.setitem(harness.COMPILERS, "aoti", healthy)
@@ -235,11 +277,6 @@ def test_level_4_says_what_it_takes_for_rounding(monkeypatch, capsys, tmp_path):
     aoti_minifier.compile_and_package(program, out=tmp_path, repro_level=4)
     assert "by up to 1, " in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
-
-
-def test_with_inductor_a_floor_hides_no_wrong_relu():
-    report = harness.attempt(lambda: export(priced), {BUG: "accuracy"}, "inductor")
-    assert (report.kind, report.cause) == ("accuracy", "values")
 
 
 def rounded_twice(x, cents):

@@ -33,7 +33,7 @@ def result_summary(result: Result, out: Path) -> Iterator[str]:
         if result.unsure:
             yield from unsure_lines(result.unsure)
         elif result.notes:
-            yield "No failure was found."
+            yield "No failure to minify was found."
         else:
             yield "The program does not fail: it compiles, runs and agrees with eager."
         yield from (f"Note: {note}" for note in result.notes)
