@@ -208,7 +208,7 @@ def test_under_inductor(way):
     check(way, [0, 1, 0], [(0, 1), (1, 0)], backend="inductor")
 
 
-@pytest.mark.parametrize("way", ["Tensor method", "sign of zero", "tied lists"])
+@pytest.mark.parametrize("way", ["torch function", "sign of zero", "tied lists"])
 def test_blocks_that_are_alike_still_share(way, compiles):
     assert compiles(check(way, [0, 1, 0, 1], [])[0]) == [2]
 

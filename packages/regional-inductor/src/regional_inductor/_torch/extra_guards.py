@@ -95,7 +95,10 @@ def _add_guards(scope: dict[str, Any], builder: Any, callables: set[str]) -> Non
     values = {}
     for guard in builder.check_fn_manager.output_graph.guards:
         if re.search(r"\b[LG]\[", guard.name):
-            values[guard.name] = value = reader(guard.name)(scope)
+            try:
+                values[guard.name] = value = reader(guard.name)(scope)
+            except (LookupError, AttributeError):
+                continue  # The name stands for no value, so no value was read by it.
             if guard.create_fn in _BY_EQUALITY and _has_equal_twin(value):
                 require(reader(f"repr({guard.name})"), f"{guard.name} is {value!r}")
     # Some, such as `Tensor.sin`, have no guard at all, and bound ones none on their object.
