@@ -24,6 +24,7 @@ import regional_inductor
 from regional_inductor import region, report
 
 X = torch.tensor([[0.5, -1.0, 2.0]])
+CHOSEN, GAINS = None, {}
 Mode = enum.Enum("Mode", "A B")
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -37,7 +38,7 @@ class Block(nn.Module):
     def __init__(self, use, world):
         super().__init__()
         self.linear, self.other = nn.Linear(3, 3), nn.Tanh()
-        self.use, self.world = use, world
+        self.use, self.world, self.closure = use, world, times(1)
 
     def forward(self, x):
         return self.use(self, self.linear(x)).tanh()
@@ -53,6 +54,12 @@ def function(*values):
 
 def times(k):
     return lambda x: x * k
+
+
+def ordered(last):
+    found = collections.OrderedDict({1: 0, 2: 0})
+    found.move_to_end(last)
+    return found
 
 
 def table(name, key, use=lambda found, x: x * found):
@@ -85,6 +92,26 @@ def chosen(part):
         block.world.chosen = part(block) if n or not block.world.chosen else block.world.chosen
 
     return lambda block, x: x * 2 if part(block) is block.world.chosen else -x, vary
+
+
+def chosen_globally(part, test=operator.is_):
+    def vary(block, n):
+        global CHOSEN
+        CHOSEN = part(block) if n or block.world.chosen is None else CHOSEN
+        block.world.chosen = True
+
+    return lambda block, x: x * 2 if test(part(block), CHOSEN) else -x, vary
+
+
+def hooked_with_a_break(block, n):
+    def hook(module, args, y):
+        y = y * GAINS[module]
+        torch._dynamo.graph_break()
+        return y
+
+    if block.linear not in GAINS:
+        block.linear.register_forward_hook(hook)
+    GAINS[block.linear] = torch.tensor(n + 2.0)
 
 
 def tie(block, n):
@@ -150,6 +177,12 @@ WAYS = {
     "key in a hook": (lambda block, x: x, hooked),
     "is": chosen(lambda block: block),
     "is, of a submodule": chosen(lambda block: block.other),
+    "is a global": chosen_globally(lambda block: block),
+    "is a global parameter": chosen_globally(lambda block: block.linear.weight),
+    "is a global closure": chosen_globally(lambda block: block.closure),
+    "in a global list": chosen_globally(lambda block: block.other, lambda a, b: a in [b]),
+    "key in a hook with a graph break": (lambda block, x: x, hooked_with_a_break),
+    "OrderedDict order": attribute(lambda d, x: x * next(iter(d)), ordered(1), ordered(2)),
     "tied submodules": (lambda block, x: x * 2 if block.twin is block.other else -x, tie),
     "tied lists": (count_through_lists, share_list),
 }
@@ -164,6 +197,7 @@ def check(way, start, changes, backend="eager", graph_break=False):
     results = []
     for compiled in (False, True):
         torch.manual_seed(0)
+        GAINS.clear()
         world = types.SimpleNamespace(table={}, set=set(), list=[], chosen=None)
         world.weak = weakref.WeakKeyDictionary()
         model = nn.Sequential(*(Block(use, world) for _ in start))
@@ -184,6 +218,8 @@ def check(way, start, changes, backend="eager", graph_break=False):
 def test_blocks_that_differ_in_one_way(way):
     _, (before, *_, after) = check(way, [0, 1, 0], [(0, 1), (1, 0)])
     assert not torch.equal(before[0], after[0])
+    if way.startswith(("is", "in ")):  # Here it matters which block is compiled first.
+        check(way, [1, 0, 0], [(2, 1)])
 
 
 @pytest.mark.parametrize("way", ["key of a dict", "is", "Tensor method", "sign of zero"])
@@ -254,6 +290,19 @@ def test_a_call_during_another_threads_compile_waits_and_shares_the_code(pair, c
     other.join()
     assert_close(results, [eager(X)] * 2)
     assert (compiles(model), report(model).groups[0].compiled_calls) == ([1], 6)
+
+
+def test_blocks_that_wait_for_each_other_do_not_hang(pair):
+    barrier = threading.Barrier(2, timeout=60)
+    meet = torch.compiler.disable(lambda: barrier.wait())
+    warnings.simplefilter("ignore", regional_inductor.RegionalWarning)
+    pairs = [
+        pair(nn.Sequential(Block(lambda block, x: (meet(), x)[1], None)), blocks=Block)
+        for _ in range(2)
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        found = [list(pool.map(lambda net: net(X), nets)) for nets in zip(*pairs, strict=True)]
+    assert_close(*found)
 
 
 def test_threads_generate_on_a_cold_model(pair, llama, compiles):

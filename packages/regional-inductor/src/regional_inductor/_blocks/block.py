@@ -27,6 +27,7 @@ from .patch_forward import Forward
 
 # Dynamo is not thread-safe, and a thread that has waited finds the code that another has compiled.
 _compiling = threading.RLock()
+_PATIENCE_SECONDS = 2
 
 
 class Block(Forward):
@@ -107,9 +108,17 @@ class Block(Forward):
         return None
 
     def _miss(self, call: Call, pending: list[Any]) -> Any:
-        with _compiling:
-            if not (reason := context.why_cannot_compile() or why_cannot_run()):
+        if not (reason := context.why_cannot_compile() or why_cannot_run()):
+            entry = self._subgroup.entry(_call_kind(call), infers_on_cpu=self._infers_on_cpu(call))
+            # Every call of a block with a graph break comes here, and most compile nothing.
+            if entry.fallback_reasons and context.SETTINGS_ARE_THREAD_LOCAL:
                 return self._compile(call, pending)
+            if _wait_for_turn():
+                try:
+                    return self._compile(call, pending)
+                finally:
+                    _compiling.release()
+            reason = "another thread is still running a block that it has compiled"
         self.fallbacks[f"eager: {reason}"] += 1
         return _run_eager(call)
 
@@ -171,6 +180,14 @@ class Block(Forward):
             clone.group = Group(self.group.name, self.group.settings, (), shared=False)
             clone._subgroup = clone.group.subgroup(())
         return clone
+
+
+def _wait_for_turn() -> bool:
+    """For a compile, wait as long as it takes. A block that runs may be waiting for this thread."""
+    while not _compiling.acquire(timeout=_PATIENCE_SECONDS):
+        if not context.wait_for_other_threads():
+            return False
+    return True
 
 
 def _run_eager(call: Call) -> Any:

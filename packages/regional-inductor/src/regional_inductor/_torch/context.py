@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, eval_frame
 from torch._dynamo.comptime import comptime
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch.autograd import forward_ad
 from torch.nn.modules import module
@@ -18,6 +19,7 @@ _GLOBAL_HOOKS = (
     module._global_backward_hooks,
     module._global_backward_pre_hooks,
 )
+SETTINGS_ARE_THREAD_LOCAL = hasattr(torch.utils._config_module, "ContextVar")
 _FORWARD_AD = "called in forward-mode differentiation"
 
 
@@ -39,9 +41,17 @@ def forward_hook_count(part: torch.nn.Module) -> int:
     return len(part._forward_hooks) + len(part._forward_pre_hooks)
 
 
+def _is_fx_tracing() -> bool:
+    is_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+    if not is_tracing():
+        return False
+    with compile_lock:  # Another thread's compile sets the same flag.
+        return bool(is_tracing())
+
+
 def why_cannot_compile() -> str:
     """Why nothing can be compiled in the present context, if there is a reason."""
-    if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
+    if torch.jit.is_tracing() or _is_fx_tracing():
         return "called by torch.jit.trace or torch.fx"
     if torch._C._functorch.peek_interpreter_stack() is not None:
         return "called inside a torch.func transform"
@@ -58,6 +68,15 @@ def count_compiled_calls(change: int) -> None:
     other compiled function of the process from starting its own steps.
     """
     GenerationTracker.generation += change
+
+
+def wait_for_other_threads() -> bool:
+    """Wait while Dynamo compiles in another thread, and say whether it did."""
+    if compile_lock.acquire(blocking=False):
+        compile_lock.release()
+        return False
+    with compile_lock:
+        return True
 
 
 def in_checkpoint() -> bool:

@@ -11,9 +11,9 @@ from __future__ import annotations
 import re
 import threading
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from types import (
     BuiltinFunctionType,
@@ -42,37 +42,59 @@ _PRIVATE = re.compile(
 )
 
 
-@contextmanager
-def adding_guards() -> Iterator[None]:
-    """To the frames that this thread compiles. Only one thread may be in here at a time."""
-    thread, outer = threading.get_ident(), guards.guard_manager_testing_hook_fn
-    if getattr(outer, "adds_guards", False):
-        yield
-        return
-    wrap = VariableBuilder.__call__
-    callables: list[str] = []
+class _Hooks:
+    """Patches Dynamo for as long as any thread is in `adding_guards`."""
 
-    def note_callables(self: Any, value: Any) -> Any:
-        if threading.get_ident() == thread and isinstance(value, _C_CALLABLES):
-            callables.append(self.source.name)
-        return wrap(self, value)
+    def __init__(self) -> None:
+        self._lock, self._patches = threading.Lock(), ExitStack()
+        # For each such thread, the names of the objects that its present frame has read.
+        self._read: dict[int, set[str]] = {}
 
-    def hook(manager: Any, scope: dict[str, Any], builder: Any) -> None:
-        if threading.get_ident() == thread:
-            _add_guards(scope, builder, set(callables))
-            callables.clear()
-        if outer:
-            outer(manager, scope, builder)
+    @contextmanager
+    def adding_guards(self) -> Iterator[None]:
+        """To the frames that this thread compiles."""
+        thread = threading.get_ident()
+        if thread in self._read:
+            yield
+            return
+        with self._lock:
+            if not self._read:
+                self._install()
+            self._read[thread] = set()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._read[thread]
+                if not self._read:
+                    self._patches.close()
 
-    hook.adds_guards = True  # type: ignore[attr-defined]
-    with (
-        mock.patch.object(guards, "guard_manager_testing_hook_fn", hook),
-        mock.patch.object(VariableBuilder, "__call__", note_callables),
-    ):
-        yield
+    def _install(self) -> None:
+        wrap, outer = VariableBuilder.__call__, guards.guard_manager_testing_hook_fn
+
+        def note(builder: Any, value: Any) -> Any:
+            read = self._read.get(threading.get_ident())
+            if read is not None and not issubclass(type(value), _VALUES):
+                read.add(builder.source.name)
+            return wrap(builder, value)
+
+        def hook(manager: Any, scope: dict[str, Any], builder: Any) -> None:
+            if (read := self._read.get(threading.get_ident())) is not None:
+                _add_guards(scope, builder, read)
+                read.clear()
+            if outer:
+                outer(manager, scope, builder)
+
+        self._patches.enter_context(mock.patch.object(VariableBuilder, "__call__", note))
+        self._patches.enter_context(
+            mock.patch.object(guards, "guard_manager_testing_hook_fn", hook)
+        )
 
 
-def _add_guards(scope: dict[str, Any], builder: Any, callables: set[str]) -> None:
+adding_guards = _Hooks().adding_guards
+
+
+def _add_guards(scope: dict[str, Any], builder: Any, read: set[str]) -> None:
     namespace = {**guards._get_closure_vars(), "G": builder.scope["G"], "keys_of": _keys_of}
 
     def reader(expression: str) -> Callable[[dict[str, Any]], Any]:
@@ -81,33 +103,36 @@ def _add_guards(scope: dict[str, Any], builder: Any, callables: set[str]) -> Non
             expression = re.sub(r"\bdict(?=\(type\()", "", expression)
         return eval(f"lambda L: {expression}", namespace)  # type: ignore[no-any-return]
 
-    def require(read: Callable[[dict[str, Any]], Any], otherwise: str) -> None:
-        expected = read(scope)
+    def require(fact: Callable[[dict[str, Any]], Any], otherwise: str) -> None:
+        expected = fact(scope)
 
         def holds(call: dict[str, Any]) -> bool:
             try:
-                return (read(call) == expected) is True
+                return (fact(call) == expected) is True
             except (LookupError, AttributeError):
                 return False
 
         builder.guard_manager.root.add_epilogue_lambda_guard(holds, [otherwise], None)
 
+    own = builder.check_fn_manager.output_graph.guards
+    guarded = {guard.name for guard in own}
+    by_equality = {guard.name for guard in own if guard.create_fn in _BY_EQUALITY}
     values = {}
-    for guard in builder.check_fn_manager.output_graph.guards:
-        if re.search(r"\b[LG]\[", guard.name):
-            try:
-                values[guard.name] = value = reader(guard.name)(scope)
-            except (LookupError, AttributeError):
-                continue  # The name stands for no value, so no value was read by it.
-            if guard.create_fn in _BY_EQUALITY and _has_equal_twin(value):
-                require(reader(f"repr({guard.name})"), f"{guard.name} is {value!r}")
-    # Some, such as `Tensor.sin`, have no guard at all, and bound ones none on their object.
-    for name in sorted(callables):
-        with suppress(LookupError, AttributeError, NameError):  # It was read by another frame.
-            value = reader(name)(scope)
+    # Dynamo has no guard at all on some of what it reads, such as a second way to the same object.
+    for name in sorted(guarded | read):
+        if re.search(r"\b[LG]\[", name):
+            # A name may stand for no value, or belong to a frame that Dynamo gave up.
+            with suppress(LookupError, AttributeError, NameError, TypeError, SyntaxError):
+                values[name] = reader(name)(scope)
+    for name, value in values.items():
+        if name in by_equality and _has_equal_twin(value):
+            require(reader(f"repr({name})"), f"{name} is {value!r}")
+        elif isinstance(value, _C_CALLABLES):
             is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
-            if is_bound or name not in values:
+            if is_bound or name not in guarded:
                 require(reader(name), f"{name} is {value!r}")
+        elif type(value) is OrderedDict and len(value) > 1:
+            require(reader(f"list(map(hash, {name}))"), f"{name} has its keys in the same order")
     if names := _comparable(values):
         objects = reader(f"({', '.join(names)},)")
         require(
@@ -138,7 +163,18 @@ def _comparable(values: dict[str, Any]) -> list[str]:
     for kind, found in by_type.items():
         if kind in key_types or (len(found) > 1 and not issubclass(kind, _CHECKED)):
             names += found
+        elif issubclass(kind, torch.Tensor | FunctionType):
+            names += _global_and_local({name: values[name] for name in found})
     return names
+
+
+def _global_and_local(values: dict[str, Any]) -> list[str]:
+    """Dynamo knows a function by its code, and never guards that a global is also a local."""
+    alike = defaultdict(list)
+    for name, value in values.items():
+        alike[id(getattr(value, "__code__", value))].append(name)
+    mixed = (names for names in alike.values() if len({"G[" in name for name in names}) == 2)
+    return [name for names in mixed for name in names]
 
 
 def _keys_of(container: Iterable[Any]) -> Iterator[Any]:
