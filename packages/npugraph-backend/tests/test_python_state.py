@@ -115,6 +115,35 @@ FOLLOWED = {
     "ContextVar": ("v = contextvars.ContextVar('v')\nf = lambda x: x * v.get(2)", "v.set(3)"),
     "thread-local": ("t = threading.local()\nt.k = 2\nf = lambda x: x * t.k", "t.k = 3"),
     "environment": ("f = lambda x: x * int(os.getenv('SCALE'))", "os.environ['SCALE'] = '3'"),
+    "asdict": (
+        "c = dataclasses.make_dataclass('C', ['k'])(2)\n"
+        "f = lambda x: x * sum(dataclasses.asdict(c).values())",
+        "c.k = 3",
+    ),
+    "match": (
+        "C = dataclasses.make_dataclass('C', ['k'])\nc = C(2)\n"
+        "def f(x):\n  match c:\n    case C(k=2): return x * 2\n  return x * 3",
+        "c.k = 3",
+    ),
+    "event": ("e = threading.Event()\nf = lambda x: x * e.is_set()", "e.set()"),
+    "new attribute of a module": (
+        "m = types.ModuleType('m')\nf = lambda x: x * getattr(m, 'k', 2)",
+        "m.k = 3",
+    ),
+    "shape of an unused tensor": ("w = X + 1\nf = lambda x: x * len(w)", "w.data = torch.ones(3)"),
+    "requires_grad": (
+        "w = nn.Parameter(X + 1)\nf = lambda x: x * w.detach() * w.requires_grad",
+        "w.requires_grad_(False)",
+    ),
+    "a setting named like seeding": (
+        "c = argparse.Namespace(manual_seed=2)\nf = lambda x: x * c.manual_seed",
+        "c.manual_seed = 3",
+    ),
+    "beside an unrelated iterator": (
+        MODULE.format("x.data * next(iter([self.k]))")
+        + "f.loader = argparse.Namespace(data=iter(''))",
+        "f.k = 3.0",
+    ),
     "hook swapped": (
         "f = nn.Tanh()\nh = f.register_forward_hook(lambda m, a, y: y + 1)",
         "h.remove(); f.register_forward_hook(lambda m, a, y: y - 1)",
@@ -211,7 +240,28 @@ REFUSED = {
         "1",
     ),
     "clock": ("f = lambda x: x * (time.time() > 0)", r"reads time\(\)", "1"),
-    "iterator": ("i = itertools.repeat(2)\nf = lambda x: x * next(i)", "the iterator 'i'", "1"),
+    "iterator": ("i = itertools.repeat(2)\nf = lambda x: x * next(i)", "an iterator", "1"),
+    "iterator in a loop": (
+        "i = itertools.repeat(2)\nf = lambda x: x * sum(itertools.islice(i, 2))",
+        "an iterator",
+        "1",
+    ),
+    "file": (
+        "import pathlib\nf = lambda x: x * pathlib.Path('a').exists()",
+        "pathlib's exists",
+        "1",
+    ),
+    "queue": (
+        "import queue\nq = queue.Queue()\nf = lambda x: q.put(1) or x",
+        "which a replay would not",
+        "q.empty()",
+    ),
+    "array": ("a = np.zeros(1)\ndef f(x):\n  a[0] += 1\n  return x", "changes 'a'", "a[0] == 0"),
+    "attribute of a function": (
+        "def f(x):\n  if not hasattr(f, 't'): f.t = torch.ones(2)\n  return x * f.t",
+        "assigns to 't'",
+        "not hasattr(f, 't')",
+    ),
     "hook collects": (
         "seen = []\nf = nn.Tanh()\nf.register_forward_hook(lambda m, a, y: seen.append(y))",
         "changes 'seen'",
@@ -255,6 +305,43 @@ def test_an_effect_is_refused_and_undone(name):
     with pytest.raises(CaptureError, match=error):
         capture(scope["f"], X)
     assert eval(afterwards, scope) and (sys.gettrace(), random.getstate()) == before
+
+
+def test_a_write_to_an_argument_is_refused():
+    def step(x, state):
+        state["h"] = state["h"] + x
+        return state["h"]
+
+    with pytest.raises(CaptureError, match="among its arguments"):
+        capture(step, X, {"h": X})
+
+
+def test_equal_values_may_be_stored_again():
+    scope = program(
+        "c = argparse.Namespace()\n"
+        "def f(x):\n  c.shape, c.device, c.sizes = x.shape, x.device, [len(x)]\n  return x * 2"
+    )
+    captured = capture(scope["f"], X)
+    assert_close([captured(X), captured(X)], [X * 2] * 2)
+    assert (scope["c"].sizes, report().replays) == ([2], 1)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "net, o = nn.Tanh(), {}\nnet.register_forward_hook(lambda m, a, y: o.update(a=y))\n"
+        "def f(x):\n  o.clear(); net(x)\n  return o['a'] * 2",
+        "c = argparse.Namespace()\ndef f(x):\n  c.parts = [x * 2, -x]\n  return sum(c.parts)",
+        "net = nn.utils.parametrizations.weight_norm(nn.GRU(2, 2), 'weight_hh_l0')\n"
+        "f = lambda x: net(x[None])[0]",
+    ],
+)
+def test_scratch_state_gets_a_warning(source):
+    f = program(source)["f"]
+    with pytest.warns(SkipWarning, match="does not update"):
+        captured = capture(f, X)
+    assert_close([captured(X), captured(-X)], [f(X), f(-X)])
+    assert report().replays == 1
 
 
 def test_a_cache_may_be_filled():

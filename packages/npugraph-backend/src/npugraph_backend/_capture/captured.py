@@ -169,6 +169,11 @@ class _Captured:
         if frame := traced.reads.prints:
             skip = Skip("prints", "a replay does not print", "Print outside the captured function")
             stats.skip(located(skip, frame), permanent=True)
+        if traced.dropped_write:
+            reason = (
+                f"a replay does not update {traced.dropped_write!r}, which no result depends on"
+            )
+            stats.skip(Skip("scratch_state", reason, "Return it, if you need it"), permanent=True)
         # A flag may be switched back. But an old trace must not keep replaced weights alive.
         reached = set(map(id, traced.reads.state.tensors))
         kept = [known for known in self._traces if reached.issuperset(map(id, known.state))]

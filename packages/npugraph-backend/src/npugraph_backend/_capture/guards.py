@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
+
+import torch
 
 from .._drivers import native_guard_check
 
@@ -16,11 +19,30 @@ def same(a: Any, b: Any) -> bool:
     """Whether no program could tell them apart, except by `is` on a number, string or tuple."""
     if a is b or type(a) is not type(b):
         return a is b
-    if type(a) is tuple:
+    if type(a) in (tuple, torch.Size):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, float | complex):
         return repr(a) == repr(b)  # By text, 0.0 is not -0.0 and NaN is NaN.
-    return type(a) in (int, str, bytes, frozenset) and bool(a == b)
+    return type(a) in (int, str, bytes, frozenset, torch.device) and bool(a == b)
+
+
+def similar(a: Any, b: Any, *, tensors: bool, depth: int = 4) -> bool:
+    """Whether they have the same structure and constants. With `tensors`, these may differ."""
+    if same(a, b) or type(a) is not type(b) or not depth:
+        return same(a, b)
+    if isinstance(a, torch.Tensor):
+        return tensors and (a.shape, a.dtype) == (b.shape, b.dtype)
+    if isinstance(a, weakref.ref):
+        return tensors
+    if not isinstance(a, list | tuple):
+        a, b = (x if isinstance(x, dict) else getattr(x, "__dict__", None) for x in (a, b))
+        if not a or not b or list(a) != list(b):
+            return bool(a == b == {})
+        a, b = a.values(), b.values()
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(
+        similar(x, y, tensors=tensors, depth=depth - 1) for x, y in pairs
+    )
 
 
 class Guard:

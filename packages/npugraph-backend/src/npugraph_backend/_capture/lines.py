@@ -17,20 +17,28 @@ _ALL_AT_ONCE = {"vars", "globals", "dir", "__dict__"}
 class Line:
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    methods: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     builds_string: bool = False
+    matches_class: bool = False
 
     @property
     def looks_up_names(self) -> bool:
         """Whether it may use an attribute whose name is a value."""
-        return bool((self.globals | self.attributes) & (_BY_NAME | _ALL_AT_ONCE))
+        return self.matches_class or bool(
+            (self.globals | self.attributes) & (_BY_NAME | _ALL_AT_ONCE)
+        )
 
     @property
     def computes_names(self) -> bool:
         """Whether that value may be in no variable, constant or attribute."""
-        return self.builds_string or bool((self.globals | self.attributes) & _ALL_AT_ONCE)
+        return (
+            self.builds_string
+            or self.matches_class
+            or bool((self.globals | self.attributes) & _ALL_AT_ONCE)
+        )
 
 
 @lru_cache(maxsize=4096)
@@ -48,6 +56,11 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
             line.variables.update(name if isinstance(name, tuple) else [name])
         elif kind == "LOAD_CONST" and isinstance(name, str):
             line.strings.add(name)
+        elif kind == "LOAD_CONST" and isinstance(name, tuple):
+            line.strings.update(item for item in name if isinstance(item, str))
+        if kind == "LOAD_METHOD" or (kind == "LOAD_ATTR" and "NULL|self" in step.argrepr):
+            line.methods.add(name)
+        line.matches_class |= kind == "MATCH_CLASS"
         is_method = step.opcode in dis.hasname and name in _STRING_METHODS
         line.builds_string |= is_method or kind.startswith(("FORMAT", "BINARY"))
     _join_wrapped_calls(lines, instructions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import datetime
+import io
 import os
 import sys
 import time
@@ -19,13 +20,28 @@ from .._common.frames import Frame
 from .._report import CaptureError
 from .._torch.basics import MODULE_TABLES
 from .lines import Line, lines_of
-from .state import State, is_library
+from .state import State, behind, is_library
 
 # The library code that reads a program's state: layers, and containers that are written in Python.
 _FOLLOWED = (
-    *("torch.nn.", "torch.ao.", "torch.distributions."),
+    *("torch.nn.", "torch.ao.", "torch.distributions.", "torch.optim."),
     *("collections.", "configparser.", "os.", "weakref.", "_weakrefset."),
 )
+_READS_NO_STATE = {
+    *("torch", "sympy", "logging", "warnings"),
+    *("abc", "contextlib", "enum", "functools", "importlib", "inspect", "typing"),
+}
+_OUTSIDE = {"secrets", "socket", "subprocess", "urllib"}
+_FILE_METHODS = {
+    "open",
+    "read_text",
+    "read_bytes",
+    "exists",
+    "is_file",
+    "is_dir",
+    "stat",
+    "iterdir",
+}
 _SEEDING = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all"}
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 _FROM_OUTSIDE = [
@@ -39,7 +55,6 @@ class Reads:
         self.state = State()
         self.from_outside: tuple[str, Frame] | None = None
         self.prints: Frame | None = None
-        self._calls_next: Frame | None = None
         self._done: set[tuple[CodeType, int, int]] = set()
         self._importing = 0
         # This finds most weights before the first trace, which saves a second one.
@@ -51,12 +66,8 @@ class Reads:
                 if isinstance(plain.__globals__.get(name), nn.Module):
                     self.state.read_entry(plain.__globals__, name)
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
-        with _tracer(self._on_call):
-            yield
-        if self._calls_next and self.state.iterators:
-            self.from_outside = f"the iterator {self.state.iterators[0]!r}", self._calls_next
+    def following(self) -> AbstractContextManager[None]:
+        return _tracer(self._on_call)
 
     def paused(self) -> AbstractContextManager[None]:
         return _tracer(None)
@@ -71,9 +82,24 @@ class Reads:
         if self._importing or str(module).startswith(f"{__package__}."):
             return None
         self.state.use([frame.f_code])
+        if module == "pydantic.main":  # It hands its models to compiled code.
+            self.state.read_all_of(list(frame.f_locals.values()))
         if is_library(module) and not f"{module}.".startswith(_FOLLOWED):
+            self._on_library_call(frame, str(module).partition(".")[0])
             return None
         return self._on_line
+
+    def _on_library_call(self, frame: FrameType, package: str) -> None:
+        """Its lines are not followed, so it may read all of its arguments."""
+        code, caller = frame.f_code, frame.f_back
+        if package in _READS_NO_STATE or caller is None:
+            return
+        self.state.read_all_of(list(frame.f_locals.values()))
+        if caller.f_trace and (
+            package in _OUTSIDE or (package == "pathlib" and code.co_name in _FILE_METHODS)
+        ):
+            place = Frame(caller.f_code.co_filename, caller.f_lineno)
+            self.from_outside = f"{package}'s {code.co_name}()", place
 
     def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
         self._importing -= event == "return"
@@ -92,7 +118,7 @@ class Reads:
 
     def _read_names(self, frame: FrameType, line: Line) -> None:
         scope, place = frame.f_globals, Frame(frame.f_code.co_filename, frame.f_lineno)
-        if _SEEDING & (line.attributes | line.globals):
+        if _SEEDING & line.methods:
             raise _seeding_error(frame)
         self.state.use(line.attributes | line.strings)
         values = []
@@ -108,6 +134,10 @@ class Reads:
                 for found in (full, full.partition(".")[0]):
                     self.state.reach(sys.modules.get(found), found)
         values += [frame.f_locals.get(name) for name in line.variables]
+        for value in behind(values, line.attributes):
+            takes = issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+            if takes and self.state.was_reached(value):
+                self.from_outside = f"an iterator ({type(value).__name__})", place
         for value in values:  # It grows, along the modules that the line goes through.
             if type(value) is ModuleType and is_library(value.__name__):
                 for name in line.attributes & vars(value).keys():
@@ -115,8 +145,6 @@ class Reads:
                         values.append(self.state.read_entry(vars(value), name))
             elif value is print:
                 self.prints = place
-            elif value is next:
-                self._calls_next = place
             elif any(value is source for source in _FROM_OUTSIDE):
                 self.from_outside = f"{value.__name__}()", place
             elif value is datetime.datetime and line.attributes & {"now", "today", "utcnow"}:
@@ -133,7 +161,7 @@ class Reads:
                 if not name.startswith("__"):
                     self.state.read_entry(frame.f_globals, name)
         values += [frame.f_globals.get(name) for name in line.globals]
-        self.state.read_all_of(values, through=line.attributes)
+        self.state.read_all_of(behind(values, line.attributes))
 
 
 def _seeding_error(frame: FrameType) -> CaptureError:

@@ -8,7 +8,6 @@ used, cover all reads. They cover some more, which at worst costs a needless tra
 from __future__ import annotations
 
 import gc
-import io
 import os
 import pickle
 import random
@@ -41,7 +40,6 @@ class State:
     def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.tensors: list[Tensor] = []
-        self.iterators: list[str] = []
         self._names: set[str | CodeType] = set()
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules}
         self._classes: dict[int, type] = {}  # By the id of their dicts.
@@ -74,11 +72,14 @@ class State:
         self._drain()
         return table.get(name)
 
-    def read_all_of(self, values: list[Any], through: set[str]) -> None:
-        """Guard all attributes of these objects, and of those behind the attributes `through`."""
+    def was_reached(self, value: Any) -> bool:
+        """What was not is younger than the call."""
+        return id(value) in self._seen
+
+    def read_all_of(self, values: list[Any]) -> None:
+        """Guard all attributes of these objects."""
         for value in values:
-            # What was not reached is younger than the call.
-            if id(value) in self._seen and id(value) not in self._fully_read:
+            if self.was_reached(value) and id(value) not in self._fully_read:
                 self._fully_read.add(id(value))
                 for table in map(_dict_of, [value, *filter(_is_users, type(value).__mro__)]):
                     for name, item in list(table.items()):
@@ -90,12 +91,6 @@ class State:
                 for base in type(value).__mro__:
                     self.use(vars(base).get("__slots__", ()))
         self._drain()
-        if through:
-            tables = [_dict_of(value) for value in values]
-            tables += [table["_modules"] for table in tables if "_modules" in table]
-            for name in through:
-                if found := [table[name] for table in tables if name in table]:
-                    self.read_all_of(found, through - {name})
 
     def _drain(self) -> None:
         while self._queue:
@@ -142,14 +137,15 @@ class State:
         if issubclass(kind, ModuleType):
             if not is_library(vars(value).get("__name__")):
                 # Every layer's call uses these names, which a lazy package has for large tables.
-                self._attributes(vars(value), label, closed=False, ignore=MODULE_INTERNALS)
+                closed = vars(value).get("__name__") != "__main__"
+                self._attributes(vars(value), label, closed=closed, ignore=MODULE_INTERNALS)
         elif issubclass(kind, type):
             self._visit_class(value)
         elif issubclass(kind, Tensor):
             self.tensors.append(value)
             self._attributes(_dict_of(value), label)
         elif kind is FunctionType:
-            self._attributes(vars(value), label, closed=False)
+            self._attributes(vars(value), label)
             self._when_used(value.__code__, partial(self._visit_function, value))
         else:
             self._visit_contents(value, label)
@@ -205,13 +201,26 @@ class State:
         elif issubclass(kind, weakref.ref):
             self._queue.append((weakref.ref.__call__(value), label))
         elif issubclass(kind, Iterator):
-            self.iterators += [] if issubclass(kind, io.IOBase) else [label]
+            return  # Taking from one is refused.
         elif issubclass(kind, tuple | frozenset):
             self._queue += [(item, label) for item in value]
         elif not _is_python_class(kind):
             # Bound methods, partials, properties, caches and so on.
             own = _dict_of(value)
             self._queue += [(item, label) for item in gc.get_referents(value) if item is not own]
+
+
+def behind(values: list[Any], names: set[str]) -> list[Any]:
+    """These objects, and those that a chain of attributes with these names leads to."""
+    found = {id(value): value for value in values}
+    for value in (queue := list(found.values())):
+        table = {} if issubclass(type(value), ModuleType) else _dict_of(value)
+        for members in (table, table.get("_modules", {}) if isinstance(value, nn.Module) else {}):
+            for item in (members[name] for name in names if name in members):
+                if id(item) not in found:
+                    found[id(item)] = item
+                    queue.append(item)
+    return queue
 
 
 def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any] | None] | None:
@@ -224,13 +233,19 @@ def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any] | No
     if kind is ContextVar:
         return partial(value.get, None), None
     if issubclass(kind, threading.local):
-        return lambda: tuple(vars(value).items()), None
+        return (
+            lambda: tuple(vars(value).items()),
+            lambda old: (vars(value).clear(), vars(value).update(old)),
+        )
     if issubclass(kind, random.SystemRandom):
         return partial(os.urandom, 8), None
     if issubclass(kind, random.Random):
         return value.getstate, value.setstate
     if numpy and issubclass(kind, numpy.ndarray):
-        return lambda: (value.shape, value.tobytes()), None
+        return (
+            lambda: (value.shape, value.tobytes()),
+            lambda old: numpy.copyto(value, numpy.frombuffer(old[1], value.dtype).reshape(old[0])),
+        )
     if numpy and kind.__module__.startswith("numpy.random"):
         bits = getattr(value, "_bit_generator", value)
         if isinstance(bits, numpy.random.BitGenerator):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from .._analysis.checks import CHECKED
-from .._analysis.layouts import is_recordable
+from .._analysis.layouts import is_recordable, layout_of
 from .._analysis.operators import base_name
 from .._analysis.piece import operator_of
 from .._analysis.source import current_frame, frame_of_error
@@ -20,7 +21,7 @@ from .._common.text import error_line
 from .._report import CaptureError
 from .._torch import tracing
 from .._torch.basics import flatten, kernel_settings, map_tensors, unflatten
-from .guards import Attribute, Computed, Entry, Guard, Guards, Names
+from .guards import Attribute, Computed, Entry, Guard, Guards, Names, similar
 from .reads import Reads
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -40,11 +41,13 @@ class Traced:
     assignments: list[Guard] = field(default_factory=list)
     writes: list[Guard] = field(default_factory=list)  # All its other changes to Python state.
     external: list[Tensor] = field(default_factory=list)  # Tensors that it used besides `state`.
+    inspected: list[Guard] = field(default_factory=list)  # On what tensors are like.
+    dropped_write: str = ""  # The name of scratch state that replays leave as it is.
 
     def guards(self) -> Guards:
         kept = [guard for guard in self.reads.state.guards if guard not in self.assignments]
         kinds = [Computed(partial(_kind_at, guard), None, "") for guard in self.assignments]
-        return Guards([*kept, *kinds])
+        return Guards([*kept, *kinds, *self.inspected])
 
 
 def _kind_at(guard: Guard) -> object:
@@ -61,10 +64,13 @@ class _FakeInputs(TorchFunctionMode):
         self._fakes = dict(zip(map(id, real), fake, strict=True))
         self._reals = dict(zip(map(id, fake), real, strict=True))
         self.external: list[Tensor] = []
+        self.used: dict[int, Tensor] = {}
+        self.asked_for_grad: dict[int, Tensor] = {}
 
     def fake(self, tensor: Tensor) -> Tensor:
         if tracing.is_fake(tensor):
             return tensor
+        self.used[id(tensor)] = tensor
         if id(tensor) not in self._fakes:
             self.external.append(tensor)
             self._fakes[id(tensor)] = fake = tracing.to_fake(tensor)
@@ -80,6 +86,8 @@ class _FakeInputs(TorchFunctionMode):
                     "it changes torch's matmul precision or determinism, which a replay would not. "
                     "Set them around the call."
                 )
+            if func == Tensor.requires_grad.__get__ and not tracing.is_fake(args[0]):  # type: ignore[attr-defined]
+                self.asked_for_grad[id(args[0])] = args[0]
             tracing.note_frame(current_frame())
             args, kwargs = map_tensors(self.fake, (args, kwargs or {}))
             result = CHECKED.get(func, func)(*args, **kwargs)
@@ -115,14 +123,18 @@ def _trace_until_settled(trace_with: Callable[[list[Tensor]], Traced]) -> Traced
     except Exception:
         second = first  # It has met one of the first call's fake tensors.
     names = {guard: guard.changed_name() for guard in second.writes} or names
-    is_settled = (
-        not (second.writes or second.external)
-        and not any(map(tracing.is_fake, second.reads.state.tensors))
-        and _program(second) == _program(first)
+    repeats = second is not first and not second.external and not second.reads.from_outside
+    repeats = repeats and _computes_the_same(first, second)
+    is_settled, is_scratch = (
+        repeats and all(similar(guard.value, guard.read(), tensors=t) for guard in second.writes)
+        for t in (False, True)
     )
-    if is_settled and not second.reads.from_outside:
+    if is_settled and not any(map(tracing.is_fake, second.reads.state.tensors)):
         return second
     _undo([*first.writes, *second.writes])
+    if is_scratch and second.writes:  # Each call overwrites it, and no result depends on it.
+        first.dropped_write = next(iter(names.values()))
+        return first
     if second.reads.from_outside:
         source, frame = second.reads.from_outside
         raise CaptureError(
@@ -132,9 +144,13 @@ def _trace_until_settled(trace_with: Callable[[list[Tensor]], Traced]) -> Traced
     raise _write_error(*next(iter(names.items())))
 
 
-def _program(traced: Traced) -> object:
-    constants = [repr(tensor.tolist()) for tensor in traced.module.buffers()]
-    return traced.module.code, constants, list(map(id, traced.state))
+def _computes_the_same(first: Traced, second: Traced) -> bool:
+    constants = zip(first.module.buffers(), second.module.buffers(), strict=True)
+    return (
+        first.module.code == second.module.code
+        and list(map(id, first.state)) == list(map(id, second.state))
+        and all(repr(a.tolist()) == repr(b.tolist()) for a, b in constants)
+    )
 
 
 def _undo(writes: list[Guard]) -> None:
@@ -159,12 +175,12 @@ def _trace_once(
     state = list(known.values())
     # Detached, so that one tensor given twice is still two inputs.
     examples = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
+    modes: list[_FakeInputs] = []
 
     def flat(*fakes: Tensor) -> list[Any]:
         given = iter(fakes)
-        args, kwargs = unflatten(
-            [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure
-        )
+        before = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        args, kwargs = unflatten(before, structure)
         try:
             with _FakeInputs(state, list(given), reads) as mode, reads.following():
                 result = function(*args, **kwargs)
@@ -174,13 +190,24 @@ def _trace_once(
                     (traced.assignments if _is_new_tensor(guard) else traced.writes).append(guard)
         outputs, traced.output_structure = flatten(result)
         _check_outputs(outputs)
-        traced.external = mode.external
+        after, layout = flatten((args, kwargs))
+        if layout != structure or not all(map(operator.is_, after, before)):
+            raise CaptureError(
+                "it changes a list or dict among its arguments, which a replay would not. Return "
+                "the new values, or update the tensors in place."
+            )
+        traced.external, modes[:] = mode.external, [mode]
         return [*map_tensors(mode.fake, outputs), *(guard.read() for guard in traced.assignments)]
 
     try:
         with torch.no_grad():
             traced.module = tracing.trace_on_fakes(flat, [*examples, *state])
         traced.state = _drop_unused(traced.module, len(examples), state)
+        # A recording checks the layouts of its own inputs.
+        others = modes[0].used.keys() - map(id, traced.state)
+        facts = [partial(layout_of, modes[0].used[key]) for key in others]
+        facts += [partial(getattr, t, "requires_grad") for t in modes[0].asked_for_grad.values()]
+        traced.inspected = [Computed(fact, None, "") for fact in facts]
         for guard in traced.assignments:
             # A tensor that is assigned before it is read carries nothing over to the next call.
             if any(guard.value is tensor for tensor in traced.state):
