@@ -115,7 +115,7 @@ def test_module_paths(source, path):
         ("kernel calls", Missing.CALLS),
         ("kernel calls of 0_0-forward", Missing.CALLS),
         ("2 kernel calls of 0_0-forward", Missing.SOME_CALLS),
-        ("kernel times of 0_0-forward", None),
+        ("kernel times of 0_0-forward", Missing.TIMES),
         ("source lines", None),
     ],
 )
