@@ -65,6 +65,7 @@ FOLLOWED = {
     "private attribute": (MODULE.format("x * self._k") + "f._k = 2", "f._k = 3"),
     "missing attribute": (MODULE.format("x * getattr(self, 'j', 1)"), "f.j = 3"),
     "computed name": (MODULE.format("x * getattr(self, f'k{x.dim()}')") + "f.k1 = 2", "f.k1 = 3"),
+    "computed name, missing": (MODULE.format("x * getattr(self, f'k{x.dim()}', 1)"), "f.k1 = 3"),
     "computed name, wrapped": (
         MODULE.format("x * getattr(\nself.c,\n'k' + str(x.dim()))")
         + "f.c = argparse.Namespace(k1=2)",
@@ -190,6 +191,7 @@ def test_state_that_is_not_read_costs_no_trace(either_check):
     for step in range(12):
         agent.steps, agent.gain = step, float("0.5")
         agent.history.append(captured(X))
+        setattr(agent, f"mark_{step}", True)
     assert (report().recordings, report().replays) == (1, 11)
 
 

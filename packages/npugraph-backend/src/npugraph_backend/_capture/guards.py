@@ -61,6 +61,9 @@ class Guard:
     def holds(self) -> bool:
         return same(self.read(), self.value)
 
+    def allows_replay(self) -> bool:
+        return self.holds()
+
     def changed_name(self) -> str:
         return self.label
 
@@ -123,6 +126,12 @@ class Keys(_InDict):
 class Names(Keys):
     """The names of an object's attributes. Before a replay only their number is checked."""
 
+    is_used: Callable[[str], bool]
+
+    def allows_replay(self) -> bool:
+        """Others, such as torch.compile, leave marks that the function never looks for."""
+        return not any(map(self.is_used, self.owner.keys() ^ self.value))
+
     def changed_name(self) -> str:
         return str(min(self.owner.keys() ^ self.value, default=self.label))
 
@@ -157,7 +166,7 @@ class Computed(Guard):
 
 
 class Guards:
-    """`check` is quick, and goes by identity. `hold` also accepts equal numbers and strings."""
+    """`check` is quick, and goes by identity. `hold` also accepts changes that cannot matter."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:
         self._guards = guards
@@ -166,7 +175,7 @@ class Guards:
     def hold(self) -> bool:
         if self.check():
             return True
-        holding = all(guard.holds() for guard in self._guards)
+        holding = all(guard.allows_replay() for guard in self._guards)
         if holding:
             self._refresh()
         return holding

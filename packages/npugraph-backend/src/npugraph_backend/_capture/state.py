@@ -43,7 +43,7 @@ class State:
         self._names: set[str | CodeType] = set()
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules}
         self._classes: dict[int, type] = {}  # By the id of their dicts.
-        self._fully_read: set[int] = set()
+        self._fully_read: set[int] = set()  # Objects, and the dicts of their attributes.
         self._entries: set[tuple[int, Any]] = set()
         self._queue: list[tuple[Any, str]] = []
         # For each name that no line has used yet, how to guard the attributes that have it.
@@ -82,6 +82,7 @@ class State:
             if self.was_reached(value) and id(value) not in self._fully_read:
                 self._fully_read.add(id(value))
                 for table in map(_dict_of, [value, *filter(_is_users, type(value).__mro__)]):
+                    self._fully_read.add(id(table))
                     for name, item in list(table.items()):
                         add = partial(self._entry, table, name, name)
                         if type(item) is FunctionType:
@@ -121,7 +122,10 @@ class State:
     ) -> None:
         """If `closed`, a new attribute counts as a change, since a lookup may have missed it."""
         if closed:
-            self.guards.append(Names(table, None, label, self._classes.get(id(table))))
+            names = Names(table, None, label, self._classes.get(id(table)))
+            used, fully_read = self._names, self._fully_read
+            names.is_used = lambda name: name in used or id(table) in fully_read or name[:2] == "__"
+            self.guards.append(names)
         for name, value in list(table.items()):
             add = partial(self._entry, table, name, name)
             if name in ignore:
