@@ -12,6 +12,7 @@ import os
 import sys
 
 HERE = os.path.dirname(__file__)  # noqa: PTH120
+COMMON = os.path.join(os.path.dirname(HERE), "_common")  # noqa: PTH118, PTH120
 
 
 def _start(_torch: object) -> None:
@@ -50,7 +51,7 @@ def _load(name: str, path: list[str]) -> object:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != HERE]
-    _load("import_watch", [HERE]).ImportWatch().after("torch", _start)  # type: ignore[attr-defined]
+    _load("import_watch", [COMMON]).ImportWatch().after("torch", _start)  # type: ignore[attr-defined]
     # This file hides the sitecustomize that the user or the distribution may have.
     if hidden := _load("sitecustomize", sys.path):
         sys.modules["sitecustomize"] = hidden  # type: ignore[assignment]

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from .._common.cli import Force
+from .._common.programs import check_program, exit_like, run_program
 from .._format import layout
 from .._format.folder import make_options, record_exit
 from .._format.load import load
 from .._importing.importer import MAX_RECORD_MB, import_logs
-from .._recording.launch import number_in_environment, started_trace
-from .._recording.run_program import check_program, exit_like, run_traced
+from .._recording.launch import child_variables, number_in_environment, started_trace
 from .._views.files import write_views
 from .._views.terminal import Terminal
 from .common import print_notes
@@ -56,7 +56,7 @@ def run(
     arguments = ["-m", *program] if module else program
     folder = output.resolve()
     with started_trace(folder, arguments, options, force):
-        exit_code = run_traced(folder, arguments)
+        exit_code = run_program(arguments, child_variables(folder))
         try:
             # The last rank of a job to end writes the report. So does any rank that fails.
             ended = record_exit(folder, exit_code)

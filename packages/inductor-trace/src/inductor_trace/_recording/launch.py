@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._common.programs import python_path_with
 from .._format.folder import Manifest, Options, claim, is_running
 
 VARIABLE = "INDUCTOR_TRACE_FOLDER"
@@ -92,8 +93,7 @@ def _launch_name() -> str:
 
 def child_variables(folder: Path) -> dict[str, str]:
     """The environment variables that make a Python process record into `folder`."""
-    others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != _BOOT]
-    return {VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join([_BOOT, *others])}
+    return {VARIABLE: str(folder), "PYTHONPATH": python_path_with(_BOOT)}
 
 
 def number_in_environment(name: str) -> int | None:

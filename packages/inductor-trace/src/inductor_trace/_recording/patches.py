@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._boot.import_watch import ImportWatch
+from .._common.import_watch import ImportWatch
 
 Hook = Callable[..., Any]
 """Called in place of a function, with that function and then its arguments."""

@@ -1,6 +1,6 @@
 """Run a function right after a module is imported, without importing it.
 
-Standard library only: sitecustomize.py loads this file by its path into every traced interpreter.
+Standard library only: sitecustomize.py loads this file by its path into every watched interpreter.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Run the user's program in a child process that records, and return how it ended."""
+"""Run the user's program in a child process, and return how it ended."""
 
 from __future__ import annotations
 
@@ -11,27 +11,30 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from .._format.storage import TraceError
-from .launch import child_variables
-
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def check_program(name: str, is_module: bool) -> None:
-    """Refuse a program that is not there, before an earlier trace is replaced for it."""
+    """Refuse a program that is not there, before an earlier result is replaced for it."""
     if not is_module:
         if not Path(name).exists():
-            raise TraceError(f"the script {name} does not exist")
+            raise FileNotFoundError(f"the script {name} does not exist")
         return
     package = name.partition(".")[0]
     in_cwd = package and PathFinder.find_spec(package, [str(Path.cwd())])
     if not (in_cwd or (package and find_spec(package))):
-        raise TraceError(f"there is no module named {name!r}")
+        raise FileNotFoundError(f"there is no module named {name!r}")
 
 
-def run_traced(folder: Path, arguments: list[str]) -> int:
+def python_path_with(folder: str) -> str:
+    """A PYTHONPATH on which Python finds this folder's `sitecustomize.py` first."""
+    others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != folder]
+    return os.pathsep.join([folder, *others])
+
+
+def run_program(arguments: list[str], variables: dict[str, str]) -> int:
     """Return the exit code of `python ARGUMENTS`, negative for a signal."""
-    env = {**os.environ, **child_variables(folder)}
+    env = {**os.environ, **variables}
     child = subprocess.Popen([sys.executable, *arguments], env=env, close_fds=False)
 
     def forward(number: int, _frame: object) -> None:
