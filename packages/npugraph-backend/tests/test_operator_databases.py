@@ -15,8 +15,12 @@ from npugraph_backend import CaptureError, capture, report, reset
 pytestmark = pytest.mark.slow
 SAMPLES = 4
 EXTREMES = [float("nan"), float("inf"), -float("inf"), 0.0, 1e30, -1e30]
-# Where squares overflow, the package's layer norm gives NaN. Torch's gives NaN or 0, by row length.
-EXPLAINED = re.compile(r".*(layer_norm|LayerNorm|Transformer).* with -?1e\+30: .* nan at")
+EXPLAINED = re.compile(
+    # Where squares overflow, the package's layer norm gives NaN. Torch's gives NaN or 0.
+    r".*(layer_norm|LayerNorm|Transformer).* with -?1e\+30: .* nan at"
+    # The package's GELU of infinity is infinity. Torch's is too, but NaN with AVX-512.
+    r"|nn\.(functional\.gelu|GELU) .* with inf: .* Mismatched elements: 1 / .* nan at"
+)
 
 
 def is_tensor(value):
