@@ -136,8 +136,9 @@ def test_replays_match_eager(cases, least):
     with warnings.catch_warnings(action="ignore"):
         for name, function, first, second in cases():
             reset()
-            # On such values LAPACK may crash or hang, in eager too.
-            extremes = not re.match(r"linalg|.*(svd|lobpcg|pinv|pca_|matrix_exp)", name)
+            # On such values LAPACK may crash or hang, in eager too. For NaN, torch's polynomials
+            # return a variable that they never set.
+            extremes = not re.match(r"linalg|.*(svd|lobpcg|pinv|pca_|matrix_exp|_polynomial)", name)
             result = compare(function, first, second, extremes)
             counts[result if ":" not in result else "different"] += 1
             if ":" in result and not EXPLAINED.match(f"{name} {result}"):
