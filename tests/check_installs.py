@@ -43,9 +43,9 @@ JOBS = {
         r"Kernels by time.*train\.py:12: \d calls",
     ),
     "aoti-minifier": (
-        ("save.py", example("aoti-minifier", "python")),
-        "python save.py\n" + example("aoti-minifier", "sh"),
-        r"Minified from 20 to 1 operator.*torch\.relu.*Confirmed on a standard build",
+        ("train.py", example("aoti-minifier", "python")),
+        example("aoti-minifier", "sh").strip() + " || test $? = 1",
+        r"Repro, with 1 operator.*torch\.relu.*Workaround, verified",
     ),
     "regional-inductor": (
         ("blocks.py", BLOCKS),

@@ -28,14 +28,15 @@ FLAGS = {
         "timeline": OUTPUT,
     },
     "aoti-minifier": {
-        "minify": f"{OUTPUT} --out {CASE} {ACCURACY} --budget -j --jobs --scheduler --tries "
-        "--export-mode --max-granularity --save-dir --skip-sanity --save-intermediates "
+        "minify": f"{OUTPUT} --out {CASE} {ACCURACY} --backward --budget -j --jobs --scheduler "
+        "--tries --export-mode --max-granularity --save-dir --skip-sanity --save-intermediates "
         "--no-save-intermediates --skip-export-error --no-skip-export-error",
         "run": f"{CASE} {ACCURACY} --invert",
         "get-args": "--import --json",
         "analyze": CASE,
         "workaround": "--json --memory --model --timeout",
-        "watch": f"{OUTPUT} --out --repro-level",
+        "watch": f"{OUTPUT} --out --repro-level -m",
+        "diagnose": f"{OUTPUT} --out -m --budget --max-calls --timeout",
     },
     "aot-utils": {"check": "--device --json --timeout -k"},
     "npugraph-backend": {"selftest": "--device --json -k"},

@@ -21,7 +21,7 @@ def test_a_failure_is_saved_with_its_settings_and_raised(mlp, tmp_path, capsys, 
         raise ZeroDivisionError("the original")
 
     out, settings = tmp_path / "my cases", {"max_fusion_size": 7}
-    monkeypatch.setattr("aoti_minifier._torch.hooks.original_compile", lambda p, **_: refuse(p))
+    monkeypatch.setattr("aoti_minifier._torch.package.original_compile", lambda p, **_: refuse(p))
     with torch._inductor.config.patch({"cpp.simdlen": 1}), pytest.raises(ZeroDivisionError):
         aoti_minifier.compile_and_package(
             mlp({}), inductor_configs=settings, out=out, repro_level=level

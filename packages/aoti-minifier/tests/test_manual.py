@@ -1,4 +1,4 @@
-"""The manual's first example, and then everything that can be done with its result."""
+"""The example of `minify`, and then everything that can be done with its result."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import torch
 
 import aoti_minifier
 
-MANUAL = (Path(__file__).parents[1] / "README.md").read_text()
+MANUAL = (Path(__file__).parents[1] / "docs/minify.md").read_text()
 BUG = "cpp.inject_relu_bug_TESTING_ONLY"
 
 
@@ -116,7 +116,7 @@ def test_workarounds_are_verified_on_the_original(out, shared_cli):
 def test_the_public_names():
     assert sorted(aoti_minifier.__all__) == [
         *("Failure", "InputError", "MinifierError", "Result", "__version__"),
-        *("compile_and_package", "get_args", "minify"),
+        *("compile_and_package", "get_args", "minify", "verify"),
     ]
 
 

@@ -20,7 +20,8 @@ from aoti_minifier._input.open import open_source
 from aoti_minifier._output.summary import unsure_lines
 from aoti_minifier._queries.runner import QueryRunner
 
-from . import cases, healthy
+from . import cases, healthy, programs
+from .bugs._index import BUGS
 from .cases import Case
 from .measure import measure
 
@@ -115,6 +116,29 @@ class Bench:
         if ratios:
             yield {"large_cases": len(ratios), "cpu_ratio": statistics.geometric_mean(ratios)}
 
+    def bugs(self, names: list[str]) -> Iterator[Row]:
+        rows = []
+        for name in names:
+            rows.append(programs.diagnosed(name, self.work / name, self.cache))
+            yield rows[-1]
+        yield {
+            "bugs": len(rows),
+            "small_repros": sum(row["fails_after_move"] and len(row["ops"]) <= 8 for row in rows),
+            "workarounds": sum(bool(row["workaround"]) for row in rows),
+            "median_cpu_s": statistics.median(row["cpu_s"] for row in rows),
+        }
+
+    def bugs_beside(self, names: list[str]) -> Iterator[Row]:
+        for name in names:
+            yield programs.under_torchs_check(name, self.work / f"{name}-torch", self.cache)
+
+    def training(self) -> Iterator[Row]:
+        for name in healthy.MODELS:
+            yield programs.watched_training(name, self.work / f"train-{name}", self.cache)
+
+    def overhead(self) -> Iterator[Row]:
+        yield programs.overhead(self.work / "overhead", self.cache)
+
     def depth(self) -> Iterator[Row]:
         yield self.standard_compile("baseline", Case(cases.mlp, "", ()))
         for name, case in cases.DEEP.items():
@@ -139,17 +163,25 @@ class Bench:
 
 
 def main() -> None:
-    sections = ["cases", "depth", "distilgpt2", "healthy"]
+    sections = ["bugs", "bugs_beside", "training", "overhead"]
+    sections += ["cases", "depth", "distilgpt2", "healthy"]
+    bugs = [bug.name for bug in BUGS]
     names = {"nargs": "*", "metavar": "NAME", "choices": cases.CASES, "default": list(cases.CASES)}
     parser = argparse.ArgumentParser(prog="python -m tools.bench.minifier", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--cases", help="default: all", **names)  # type: ignore[arg-type]
     parser.add_argument("--beside", help="those given to torch's minifier too", **names)  # type: ignore[arg-type]
+    parser.add_argument("--bugs", nargs="+", metavar="NAME", choices=bugs, default=bugs)
     parser.add_argument("--work", type=Path, default=Path("out/bench/minifier"))
     args = parser.parse_args()
     bench = Bench(args.work.resolve())
     for section in args.sections:
-        options = (args.cases, args.beside) if section == "cases" else ()
+        given = {
+            "cases": (args.cases, args.beside),
+            "bugs": (args.bugs,),
+            "bugs_beside": (args.bugs,),
+        }
+        options = given.get(section, ())
         for row in getattr(bench, section)(*options):
             bench.report(row)
 

@@ -29,10 +29,20 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build(name: str, dtype: torch.dtype) -> ExportedProgram:
+def model_and_input(name: str, dropout: float | None = None) -> tuple[Any, torch.Tensor]:
+    """With `dropout`, every rate of dropout that the architecture has is set to it."""
     class_name, sizes = MODELS[name]
     kind = getattr(transformers, class_name)
-    model = kind(kind.config_class(**sizes)).to(dtype).eval()
+    config = kind.config_class(**sizes)
+    for key, value in config.to_dict().items() if dropout else ():
+        if "drop" in key and isinstance(value, float):
+            setattr(config, key, dropout)
+    model = kind(config)
     is_text = model.main_input_name == "input_ids"
-    x = torch.randint(99, (2, 12)) if is_text else torch.randn(2, 3, 32, 32, dtype=dtype)
-    return torch.export.export(model, (x,), {"return_dict": False})
+    return model, torch.randint(99, (2, 12)) if is_text else torch.randn(2, 3, 32, 32)
+
+
+def build(name: str, dtype: torch.dtype) -> ExportedProgram:
+    model, x = model_and_input(name)
+    x = x.to(dtype) if x.is_floating_point() else x
+    return torch.export.export(model.to(dtype).eval(), (x,), {"return_dict": False})

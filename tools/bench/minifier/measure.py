@@ -11,7 +11,7 @@ from .. import _child
 
 
 def measure(
-    command: Sequence[object], folder: Path, cache: Path, *, memory: bool = False
+    command: Sequence[object], folder: Path, cache: Path, *, memory: bool = False, **variables: str
 ) -> dict[str, float]:
     """Run `command` in a new `folder`, on one thread, with its own copy of a warm `cache`."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -21,6 +21,7 @@ def measure(
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
+        **variables,
     }
     usage = _child.measure(*command, env=environment, cwd=folder, check=False, summed=memory)
     (folder / "log.txt").write_text(usage.output + usage.errors)

@@ -1,10 +1,11 @@
-"""From a model that AOTInductor fails on to a repro of a few lines."""
+"""From a program that the compiler gets wrong to a repro of a few lines, and a workaround."""
 
 from ._case.failure import Failure
 from ._case.formats import Result
 from ._commands.capture import compile_and_package
 from ._commands.inspect import get_args
 from ._commands.minify import minify
+from ._commands.verify import verify
 from ._common._version import __version__
 from ._errors import InputError, MinifierError
 
@@ -17,4 +18,5 @@ __all__ = [
     "compile_and_package",
     "get_args",
     "minify",
+    "verify",
 ]

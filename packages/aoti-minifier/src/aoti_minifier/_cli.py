@@ -19,15 +19,19 @@ from msgspec.structs import replace
 from ._case.environment import environment_fault
 from ._case.failure import Failure, Unsure
 from ._case.formats import FORMAT
+from ._commands.diagnose import MAX_CALLS
+from ._commands.diagnose import diagnose as diagnose_program
 from ._commands.inspect import Divergence, find_divergence, run_case
 from ._commands.minify import minify as minify_case
-from ._commands.watch import watch_script
+from ._commands.watch import watch_program
 from ._commands.workaround import find_workarounds, original_path, workaround_summary
 from ._common.cli import BAD_INPUT, Configs, Force, Imports, Json, new_app, refusing
 from ._common.files import write_atomic
+from ._common.programs import check_program, exit_like
 from ._errors import InputError, MinifierError
 from ._input.open import Source, open_source
 from ._input.settings import parse_settings
+from ._output.diagnosis import diagnosis_lines
 from ._output.folder import WORKAROUNDS
 from ._output.progress import Progress
 from ._output.summary import effort, result_summary, unsure_lines
@@ -43,12 +47,7 @@ EXIT_CODES = {
     "unrepeatable": 4,
 }
 
-app = new_app("aoti-minifier", "From a model that AOTInductor fails on to a repro of a few lines.")
-
-
-class Compiler(StrEnum):
-    aoti = "aoti"
-    inductor = "inductor"
+app = new_app("aoti-minifier", "From a compiler bug to a small repro and a workaround.")
 
 
 class ExportMode(StrEnum):
@@ -68,7 +67,11 @@ Out = Annotated[
     Path, typer.Option("-o", "--output", "--out", metavar="DIR", help="The output folder.")
 ]
 TargetOption = Annotated[
-    Compiler | None, typer.Option(help="AOTInductor (the default), or torch.compile's Inductor.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="aoti (the default), or a backend of torch.compile: its name or file.py:attribute.",
+    ),
 ]
 CheckStr = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Count only failures whose text contains this.")
@@ -85,6 +88,41 @@ Memory = Annotated[
 ]
 
 
+Program = Annotated[
+    list[str],
+    typer.Argument(metavar="SCRIPT [ARGS]...", help="Arguments after SCRIPT go to the script."),
+]
+Module = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")]
+Budget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")]
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def diagnose(
+    program: Program,
+    out: Out,
+    module: Module = False,
+    budget: Budget = None,
+    max_calls: Annotated[
+        int, typer.Option(metavar="N", help="Stop the program once a graph has had N calls.")
+    ] = MAX_CALLS,
+    timeout: Timeout = TIMEOUT,
+    force: Force = False,
+) -> None:
+    """Check a program against eager, and find a repro and a workaround for each compiler bug.
+
+    The program runs several times. Run the command again to resume after a stop.
+
+    Exit codes: 0 no finding, 1 a finding, 2 bad input or could not check, 5 an internal error.
+    """
+    command = _python_arguments(program, module)
+    found = diagnose_program(
+        command, out, budget=budget, max_calls=max_calls, timeout=timeout, force=force
+    )
+    print("\n".join(diagnosis_lines(found, out)))
+    passed = found.checked_calls and not found.exit_code
+    raise typer.Exit(1 if found.findings else 0 if passed else BAD_INPUT)
+
+
 @app.command()
 def minify(
     case: CaseArgument,
@@ -92,13 +130,14 @@ def minify(
     config: Configs = None,
     imports: Imports = None,
     target: TargetOption = None,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Also run the backward, and compare gradients.")
+    ] = False,
     check_str: CheckStr = None,
     accuracy: Accuracy = True,
     force: Force = False,
     json: Json = False,
-    budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop after this long.")
-    ] = None,
+    budget: Budget = None,
     timeout: Timeout = TIMEOUT,
     memory: Memory = None,
     jobs: Annotated[
@@ -144,7 +183,8 @@ def minify(
             case,
             out,
             parse_settings(config or (), imports or ()),
-            target=target and target.value,  # type: ignore[arg-type]
+            target=target,
+            backward=backward,
             imports=imports or (),
             check_str=check_str,
             accuracy=accuracy,
@@ -171,7 +211,7 @@ def _opened(
     case: Path,
     config: list[str] | None,
     imports: list[str] | None,
-    target: Compiler | None = None,
+    target: str | None = None,
     timeout: float = TIMEOUT,
     memory: float | None = None,
     *,
@@ -179,10 +219,10 @@ def _opened(
     progress: Progress | None = None,
 ) -> Iterator[tuple[Source, QueryRunner]]:
     settings = parse_settings(config or (), imports or ())
-    name, started = target.value if target else None, time.monotonic()
+    started = time.monotonic()
     progress = progress or Progress(shown=True)
     with (
-        open_source(case, settings=settings, imports=imports or (), target=name) as source,
+        open_source(case, settings=settings, imports=imports or (), target=target) as source,
         QueryRunner(source, accuracy=accuracy, timeout=timeout, memory_gb=memory) as runner,
         progress.live(lambda: effort(runner.queries, time.monotonic() - started)),
     ):
@@ -301,24 +341,29 @@ def workaround(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def watch(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python program.")],
+    program: Program,
     out: Out,
-    args: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")
-    ] = None,
+    module: Module = False,
     repro_level: Annotated[
         int,
         typer.Option(
             metavar="N",
             help="1: only a repro. 2: a case to minify. 3: save before compiling, for crashes. "
-            "4: also check the accuracy of AOTInductor.",
+            "4: also check results and gradients against eager.",
         ),
     ] = 2,
     force: Force = False,
 ) -> None:
-    """Run a program, and save each graph on which AOTInductor or torch.compile's Inductor fails."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    raise typer.Exit(watch_script(script, args or [], out, repro_level, force))
+    """Run a program to its end, and save each graph on which a compiler fails.
+
+    The exit code is the program's, or 1 in place of 0 if a result was wrong.
+    """
+    exit_like(watch_program(_python_arguments(program, module), out, repro_level, force))
+
+
+def _python_arguments(program: list[str], module: bool) -> list[str]:
+    check_program(program[0], module)
+    return ["-m", *program] if module else program
 
 
 def _json(value: object) -> str:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from .graph import Graph
 
-Target = Literal["aoti", "inductor"]
 ARCHIVE = "program.pt2"
 
 
 class Setup(Struct, frozen=True, omit_defaults=True):
-    target: Target = "aoti"
+    target: str = "aoti"  # or the name of a backend of torch.compile
     settings: dict[str, str] = {}  # Inductor's, each value as Python source
     environment: dict[str, str] = {}
     imports: tuple[str, ...] = ()
@@ -22,6 +19,9 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     statements: tuple[str, ...] = ()  # what else is set before the compile
     strict: bool = False  # export through Dynamo
     import_files: dict[str, str] = {}  # the path of each import that was given as a `.py` file
+    backend: str = ""  # Python source that gives the target, if torch does not know its name
+    backward: bool = False  # also run the backward, and compare gradients
+    threads: int = 0  # 0 is torch's default
 
 
 class Case(Struct, frozen=True):

@@ -32,16 +32,17 @@ class Failure(Struct, frozen=True):
 class Mismatch(Struct, frozen=True):
     """One result that differs from eager's. It is decoded from the harness's class of this name."""
 
-    role: Literal["output", "input"]
+    role: Literal["output", "input", "gradient"]
     index: int | None  # None if the number of outputs is wrong
     call: int  # counted from 0
-    cause: str  # dtype, shape, nan or values, or random if its values cannot be compared
+    cause: str  # dtype, shape, nan, values or aliasing, or random if it cannot be compared
     message: str
     elements: int = 0  # how many differ
     largest: float | None = None  # the largest absolute difference, if it is finite
 
     def __str__(self) -> str:
-        name = "outputs" if self.index is None else f"{self.role} {self.index}"
+        role = "the gradient of input" if self.role == "gradient" else self.role
+        name = "outputs" if self.index is None else f"{role} {self.index}"
         return f"{name}{' of the second call' * bool(self.call)} {self.message}"
 
 

@@ -55,6 +55,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
     mutates: bool = False
     autocast: str = ""  # arguments of the enclosing torch.autocast
     source: str = ""  # the user's line
+    no_grad: bool = False
 
 
 class Tensor(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -70,6 +71,8 @@ class Tensor(Struct, frozen=True, tag=True, omit_defaults=True):
     file: str = ""
     crop: Literal["", "head", "tail"] = ""  # the end of the stored elements that fills `shape`
     bounds: tuple[int, int] = (0, 0)  # of integer elements, inclusive
+    requires_grad: bool = False
+    traced: tuple[int, ...] = ()  # the shape with which it is compiled, if it runs with another
 
     @property
     def numel(self) -> int:
@@ -118,7 +121,11 @@ class Graph(Struct, frozen=True):
 
     def size(self) -> int:
         """The number of operators, those in bodies included."""
-        return sum(1 for _ in walk(self.nodes))
+        return len(self.ops())
+
+    def ops(self) -> list[str]:
+        """The operators in order. Those of a body count once, however often it is called."""
+        return list({node.name: node.op for node in walk(self.nodes)}.values())
 
     def with_values(self, changes: dict[str, Tensor] | dict[str, Value]) -> Graph:
         return replace(self, values={**self.values, **changes})

@@ -10,7 +10,9 @@ from msgspec import Struct
 from .case import Case
 from .graph import Graph
 
-Task = Literal["check", "load", "record", "query", "finish", "inputs", "fallbacks", "script"]
+Task = Literal[
+    "check", "load", "record", "query", "finish", "inputs", "fallbacks", "passes", "script"
+]
 
 JOB_FILE, EVENTS_FILE, LOG_FILE = "job.json", "events.jsonl", "log.txt"
 # A traced build logs this, and a kernel's name, before each call.
@@ -35,6 +37,7 @@ class Job(Struct, frozen=True):
     until: str = ""  # stop once this stage is passed
     trace: bool = False  # find out which nodes each kernel comes from
     accuracy: bool = True
+    follows_run: bool = False  # see `QueryRunner`
     guess: bool = False  # the verdict only guides the search, so one rounded run is enough
     isolate: bool = True  # judge operators on identical inputs if the verdict is unsure
     path: str = ""  # the file to run, or to write
@@ -55,6 +58,7 @@ class Reply(Struct, frozen=True):
     provisional: Any = None  # the report that holds if the test of the operators never ends
     origins: dict[str, list[str]] = {}  # for each kernel, the stack traces of its nodes
     note: str = ""
+    threads: int = 0  # how many the child computes on
     bad_input: str = ""  # or a fault of the machine
     error: str = ""  # the traceback of an internal error
 

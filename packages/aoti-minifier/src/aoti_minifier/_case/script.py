@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from importlib.resources import files
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from .case import ARCHIVE, Case, Setup
 from .graph import (
     Arg,
@@ -30,11 +32,14 @@ DATA = "data"
 # These need only torch and each other, and no two of them define the same name.
 _HARNESS_FILES = (
     "_case/environment",
+    "_torch/control_flow",
     "_torch/eager",
     "_torch/judge",
     "_torch/isolate",
+    "_torch/training",
     "_torch/harness",
 )
+FUNCTION_HARNESS = "_case/records", "_torch/calls"
 _HARNESS_HEADER = '''\
 """Compiles, runs and judges the program of repro.py. Written by aoti-minifier; needs only torch."""
 
@@ -71,9 +76,9 @@ def import_file(path):
         raise ImportError(f"cannot import {file}: {sys.modules[file.stem]} has its name")'''
 
 
-def harness_source() -> str:
+def harness_source(names: Iterable[str] = _HARNESS_FILES) -> str:
     """The code that judges a query, as the one file that lies beside `repro.py`."""
-    parts = [(files("aoti_minifier") / f"{name}.py").read_text("utf-8") for name in _HARNESS_FILES]
+    parts = [(files("aoti_minifier") / f"{name}.py").read_text("utf-8") for name in names]
     own_import = re.compile(r"^from (\.|__future__)\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
     return "\n\n".join([_HARNESS_HEADER, *(own_import.sub("", part) for part in parts)])
 
@@ -82,8 +87,9 @@ def repro_source(case: Case, heading: str = "", limits: dict[str, float] | None 
     """The whole file. `limits` are the seconds after which a stage counts as hanging."""
     options = "".join(
         [
-            f", target={quote(case.setup.target)}" if case.setup.target != "aoti" else "",
+            f", target={target_source(case.setup)}" if case.setup.target != "aoti" else "",
             f", limits={limits!r}" if limits else "",
+            ", backward=True" if case.setup.backward else "",
         ]
     )
     main = f"""\
@@ -92,8 +98,15 @@ if __name__ == "__main__":
     import {HARNESS}
 
     sys.exit({HARNESS}.main(export, SETTINGS{options}))"""
-    comments = "".join(f"# {line}".rstrip() + "\n" for line in map(_plain, heading.splitlines()))
-    return comments + program_source(case, main) + "\n"
+    return as_comment(heading) + program_source(case, main) + "\n"
+
+
+def as_comment(text: str) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in map(_plain, text.splitlines()))
+
+
+def target_source(setup: Setup) -> str:
+    return "BACKEND" if setup.backend else quote(setup.target)
 
 
 def program_source(case: Case, ending: str = "", *, observed: bool = False) -> str:
@@ -108,6 +121,7 @@ def program_source(case: Case, ending: str = "", *, observed: bool = False) -> s
         blocks = [f"def export():\n    return torch.export.load({path})"]
     settings = "".join(f"    {quote(k)}: {v},\n" for k, v in case.setup.settings.items())
     blocks.append("SETTINGS = {" + (settings and "\n" + settings) + "}")
+    blocks[-1] += f"\nBACKEND = {case.setup.backend}" if case.setup.backend else ""
     text = "\n\n\n".join(filter(None, [*blocks, ending]))
     helpers = [h for h, call in ((_LOAD, 'load("'), (_STRIDED, "strided(")) if _calls(text, call)]
     text = "\n\n\n".join([*helpers, text])
@@ -144,7 +158,10 @@ def _header(setup: Setup, text: str) -> str:
         modules.append(f"import {name}")
     if "torch.ops.prims." in text or "torch.ops.inductor." in text:
         modules.append("import torch._inductor.lowering")  # registers Inductor's own operators
-    groups = [standard, loader, before, modules, list(setup.statements)]
+    if "torch._functorch.config" in everything:
+        modules.append("import torch._functorch.config")
+    threads = [f"torch.set_num_threads({setup.threads})"] if setup.threads else []
+    groups = [standard, loader, before, modules, [*threads, *setup.statements]]
     return "\n\n".join("\n".join(group) for group in groups if group)
 
 
@@ -157,8 +174,10 @@ def _module(graph: Graph, strict: bool, observed: bool) -> list[str]:
     signature = f"def forward({', '.join(['self', *inputs])}):"
     lines += _indent([signature, *_indent(_forward(graph, observed))])
 
-    build = [f"{name} = {_tensor(t)}" for name, t in inputs.items()]
-    options = ", strict=True" if strict else ""
+    written = any(node.mutates for node in walk(graph.nodes))
+    build = [f"{name} = {_tensor(t, written)}" for name, t in inputs.items()]
+    regions = {b.name for n in walk(graph.nodes) if n.op == "invoke_subgraph" for b in bodies(n)}
+    options = ", strict=True" if strict or regions else ""  # the other mode inlines regions
     export = ["torch.manual_seed(0)"]
     if any(any(t.symbols) for t in inputs.values()):
         export += [
@@ -167,10 +186,22 @@ def _module(graph: Graph, strict: bool, observed: bool) -> list[str]:
             "}",
         ]
         options += ", dynamic_shapes=dynamic"
-    export.append(f"return torch.export.export(Repro(), inputs(){options})")
-    functions = [_function(body) for node in walk(graph.nodes) for body in bodies(node)]
+    if any(t.traced not in ((), t.shape) for t in inputs.values()):
+        zeros = [f"{name}.new_zeros({list(t.traced or t.shape)})" for name, t in inputs.items()]
+        export += [
+            "# It is compiled for other sizes than it runs with.",
+            f"{_tuple(list(inputs))} = given = inputs()",
+            f"program = torch.export.export(Repro(), {_tuple(zeros)}{options})",
+            "program._example_inputs = given, {}",
+            "return program",
+        ]
+    else:
+        export.append(f"return torch.export.export(Repro(), inputs(){options})")
+    functions = {body.name: _function(body) for node in walk(graph.nodes) for body in bodies(node)}
+    for name in regions:
+        functions[name] = "@torch.compiler.nested_compile_region\n" + functions[name]
     return [
-        *functions,
+        *functions.values(),
         "\n".join(lines),
         "\n".join(["def inputs():", *_indent([*build, f"return {_tuple(list(inputs))}"])]),
         "\n".join(["def export():", *_indent(export)]),
@@ -224,14 +255,15 @@ def _statements(
     after: Callable[[Node], list[str]] = lambda node: [],
 ) -> list[str]:
     lines, source = [], ""
-    for autocast, group in groupby(nodes, lambda node: node.autocast):
+    for (autocast, no_grad), group in groupby(nodes, lambda node: (node.autocast, node.no_grad)):
         block = []
         for node in group:
             if node.source and node.source != source:
                 block.append(f"# {_plain(node.source)}")
             source = node.source
             block += [_statement(node, spell), *after(node)]
-        lines += [f"with torch.autocast({autocast}):", *_indent(block)] if autocast else block
+        modes = [f"torch.autocast({autocast})"] * bool(autocast) + ["torch.no_grad()"] * no_grad
+        lines += [f"with {', '.join(modes)}:", *_indent(block)] if modes else block
     return lines
 
 
@@ -263,13 +295,14 @@ def _arg(arg: Arg, spell: Callable[[str], str]) -> str:
 
 def _weight(name: str, tensor: Tensor) -> str:
     wrapper = {
-        "parameter": "torch.nn.Parameter({}, requires_grad=False)",
+        "parameter": f"torch.nn.Parameter({{}}, requires_grad={tensor.requires_grad})",
         "buffer": "torch.nn.Buffer({})",
     }.get(tensor.role, "{}")
-    return f"self.{name} = {wrapper.format(_tensor(tensor))}"
+    return f"self.{name} = {wrapper.format(_tensor(replace(tensor, requires_grad=False)))}"
 
 
-def _tensor(t: Tensor) -> str:
+def _tensor(t: Tensor, written: bool = False) -> str:
+    """A tensor that needs a gradient and may be `written` to must not be a leaf."""
     dtype = "" if t.dtype == "float32" else f", dtype=torch.{t.dtype}"
     shape = str(list(t.shape))
     if t.recorded:
@@ -286,6 +319,8 @@ def _tensor(t: Tensor) -> str:
         text = f"torch.randn({shape}{dtype})"
     if t.device != "cpu":
         text += f".to({quote(t.device)})"
+    if t.requires_grad:
+        text += ".requires_grad_()" + ".clone()" * written
     if t.strided and t.numel:
         stride = t.stride if t.stride is not None else contiguous_stride(t.shape)
         text = f"strided({text}, {list(stride)}{f', {t.offset}' if t.offset else ''})"

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import shlex
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._case.case import Case
 from .._case.environment import environment_fault
-from .._case.formats import Saved
+from .._case.watching import ACCURACY, LEVELS, MINIFY, SAVE_FIRST
 from .._errors import InputError
-from .._input.open import open_source
-from .._output.folder import REPRO, write_case
+from .._output.folder import next_step, save_numbered
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-
-REPRO_ONLY, MINIFY, SAVE_FIRST, ACCURACY = LEVELS = (1, 2, 3, 4)
 
 
 def compile_and_package(
@@ -45,31 +39,29 @@ def compile_and_package(
     4. also compare the results with eager, and raise `AssertionError` if they are wrong. A
        difference that is taken for rounding, or that could not be checked, is printed.
     """
-    from .._torch import hooks
+    from .._checks.packages import save_program
+    from .._torch import package as torch_package
 
     check_level(repro_level)
     settings = dict(inductor_configs or {})
 
     def compile_it() -> str:
         configs = dict(settings)  # torch adds to the dictionary that it is given
-        path: str = hooks.original_compile(
+        path: str = torch_package.original_compile(
             exported_program, *args, package_path=package_path, inductor_configs=configs
         )
         return path
 
-    def save(folder: Path) -> None:
-        with open_source(exported_program, settings=settings) as source:
-            store = next(iter(source.files.values())).parent
-            write_case(folder, Saved(case=source.case), store)
-
-    if not hooks.is_program(exported_program):
+    if not torch_package.is_program(exported_program):
         return compile_it()  # torch says what is wrong with it
-    with saved_on_failure(Path(out), "aoti", save, repro_level):
+    with _saved_on_failure(
+        Path(out), partial(save_program, exported_program, settings), repro_level
+    ):
         package = compile_it()
-        if not hooks.is_loadable(settings):
+        if not torch_package.is_loadable(settings):
             if repro_level == ACCURACY:
                 _print("could not check the results, since this package cannot be run here")
-        elif report := hooks.run_package(
+        elif report := torch_package.run_package(
             exported_program, package, settings, repro_level == ACCURACY
         ):
             if report.kind == "accuracy":
@@ -85,24 +77,18 @@ def check_level(level: int) -> None:
 
 
 @contextmanager
-def saved_on_failure(
-    out: Path,
-    kind: str,
-    save: Callable[[Path], None],
-    level: int,
-    is_fault: Callable[[Exception], bool] = lambda error: True,
-) -> Iterator[None]:
+def _saved_on_failure(out: Path, save: Callable[[Path], None], level: int) -> Iterator[None]:
     """Whatever happens to the saving, the block's own outcome is what the user gets."""
-    folder = _save(out, kind, save) if level == SAVE_FIRST else None
+    folder = _save(out, save) if level == SAVE_FIRST else None
     if folder:
-        _print(f"if this crashes, continue with: {_next_step(folder, level)}")
+        _print(f"if this crashes, continue with: {next_step(folder, level)}")
     try:
         yield
     except Exception as error:
         if fault := environment_fault(error, memory=False):
             _print(f"no case is saved, since {fault}")
-        elif is_fault(error) and (saved := folder or _save(out, kind, save)):
-            print_next_step(saved, level)
+        elif saved := folder or _save(out, save):
+            _print(f"saved the failing case; continue with: {next_step(saved, level)}")
             folder = None
         raise
     finally:
@@ -112,38 +98,12 @@ def saved_on_failure(
                 out.rmdir()
 
 
-def _save(out: Path, kind: str, save: Callable[[Path], None]) -> Path | None:
-    folder = None
+def _save(out: Path, save: Callable[[Path], None]) -> Path | None:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(1):
-            with suppress(FileExistsError):
-                (out / f"{kind}-{number}").mkdir()
-                folder = (out / f"{kind}-{number}").resolve()
-                break
-        assert folder is not None
-        save(folder)
+        return save_numbered(out, "aoti", save)
     except Exception as error:
         _print(f"cannot save the case: {error}")
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
         return None
-    return folder
-
-
-def save_graph(folder: Path, make: Callable[[Path], Case]) -> None:
-    with tempfile.TemporaryDirectory(prefix="aoti-minifier-") as store:
-        write_case(folder, Saved(case=make(Path(store))), Path(store))
-
-
-def print_next_step(folder: Path, level: int) -> None:
-    _print(f"saved the failing case; continue with: {_next_step(folder, level)}")
-
-
-def _next_step(folder: Path, level: int) -> str:
-    if level == REPRO_ONLY:
-        return shlex.join(["python", str(folder / REPRO)])
-    return shlex.join(["aoti-minifier", "minify", str(folder), "-o", f"{folder}-minified"])
 
 
 def _print(line: str) -> None:

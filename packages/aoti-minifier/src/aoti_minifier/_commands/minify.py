@@ -9,7 +9,6 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from .._case.case import Target
 from .._case.formats import CASE_FILE, Result, Saved, read_saved
 from .._errors import InputError
 from .._input.open import Source, data_files, open_source
@@ -27,7 +26,8 @@ def minify(
     out: str | os.PathLike[str],
     inductor_configs: Mapping[str, object] | None = None,
     *,
-    target: Target | None = None,
+    target: str | None = None,
+    backward: bool = False,
     imports: Iterable[str] = (),
     check_str: str | None = None,
     accuracy: bool = True,
@@ -46,7 +46,7 @@ def minify(
     force: bool = False,
     progress: bool = True,
 ) -> Result:
-    """Shrink a program that Inductor fails on, and write a repro into the folder `out`.
+    """Shrink a program that a compiler fails on, and write a repro into the folder `out`.
 
     `program` is an exported program, or the path of a `.pt2`, of a launcher that torch wrote or of
     a saved case. The options are those of `aoti-minifier minify`. With an `executor`, queries run
@@ -75,6 +75,7 @@ def minify(
             settings=inductor_configs,
             imports=imports,
             target=target,
+            backward=backward,
             check_str=check_str,
             strict=export_mode == "dynamo",
         ) as source,

@@ -1,79 +1,48 @@
-"""Runs an unmodified script, and saves each graph on which Inductor fails."""
+"""Runs an unmodified program, and saves each graph on which a compiler fails."""
 
 from __future__ import annotations
 
 import re
-import runpy
 import shutil
 import sys
-import traceback
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from .._case.case import Case, Setup
+from .._case.watching import ACCURACY, Watch
 from .._errors import InputError
-from .._input.imports import with_imports
-from .._input.settings import inductor_variables, with_settings
-from . import capture
+from .._output.diagnosis import checked_lines
+from .._output.folder import REPRO, next_step
+from .._queries.program import run_to_end
+from .capture import check_level
 
 
-def watch_script(script: Path, arguments: list[str], out: Path, level: int, force: bool) -> int:
-    """Returns the script's exit code, unless it leaves through `sys.exit` or a signal."""
-    capture.check_level(level)
-    if not script.is_file():
-        raise InputError(f"there is no script {script}")
-    out = out.resolve()  # the script may change its working directory
+def watch_program(arguments: list[str], out: Path, level: int, force: bool) -> int:
+    """Returns the exit code of `python ARGUMENTS`, or 1 for 0 if a result was wrong."""
+    check_level(level)
+    out = out.resolve()  # the program may change its working directory
     _make_room(out, force)
-
-    from .._torch import hooks, loading, settings
-
-    failed: set[str] = set()
-
-    def guard(graph: hooks.JitGraph, inputs: list[Any] | None) -> Any:
-        def case(store: Path) -> Case:
-            variables, statements = inductor_variables(), settings.precision_statements()
-            setup = Setup("inductor", environment=variables, statements=statements)
-            setup = with_imports(setup, loading.modules_behind(graph.module))
-            return Case(with_settings(setup, graph.settings), graph.read(store, inputs))
-
-        def is_new_fault(error: Exception) -> bool:
-            # Torch tries a backward graph twice: with its forward graph, and when it is called.
-            if not hooks.is_fault(error) or graph.module.code in failed:
-                return False
-            failed.add(graph.module.code)
-            return True
-
-        save = partial(capture.save_graph, make=case)
-        return capture.saved_on_failure(out, graph.kind, save, level, is_new_fault)
-
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    aoti = partial(capture.compile_and_package, out=out, repro_level=level)
-    try:
-        with hooks.watching(aoti, guard):
-            runpy.run_path(str(script), run_name="__main__")
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != str(script):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        # The advice would otherwise be far above, behind the traceback.
-        for folder in _cases(out):
-            capture.print_next_step(folder, level)
-        return 1
-    return 0
+    run = run_to_end(arguments, Watch(level=level, cases=str(out)))
+    lines = list(checked_lines(run.graphs, run.gaps)) if level == ACCURACY else []
+    if run.functions and level == ACCURACY:
+        lines.append("Not checked: Dynamo's own tracing, which `diagnose` checks.")
+    # What was said at the time may be far above, behind a traceback.
+    lines += [f"{f.kind} failure in {f.spot.place}: {f.message}" for f in run.faults]
+    lines += [f"saved a case; continue with: {next_step(case, level)}" for case in _cases(out)]
+    for line in lines:
+        print(f"aoti-minifier: {line}", file=sys.stderr)
+    wrong = any(fault.kind == "accuracy" for fault in run.faults)
+    return run.exit_code or int(wrong)
 
 
 def _cases(out: Path) -> list[Path]:
-    names = re.compile(r"(aoti|inference|forward|backward)-\d+")
-    return [path for path in sorted(out.glob("*")) if names.fullmatch(path.name)]
+    names = re.compile(r"(aoti|inference|forward|backward|function)-\d+")
+    folders = [path for path in sorted(out.glob("*")) if names.fullmatch(path.name)]
+    return [folder for folder in folders if (folder / REPRO).exists()]
 
 
 def _make_room(out: Path, force: bool) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder")
-    cases = [case for case in _cases(out) if (case / "case.json").exists()]
+    cases = _cases(out)
     if any(path not in cases and not path.name.endswith("-minified") for path in out.glob("*")):
         raise InputError(f"{out} holds other files; choose a new or empty folder")
     if cases and not force:

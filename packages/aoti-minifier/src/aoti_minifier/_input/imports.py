@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib.machinery
 import site
 import sys
@@ -43,6 +44,14 @@ def with_imports(setup: Setup, given: Iterable[str]) -> Setup:
         paths=tuple(dict.fromkeys(paths)),
         import_files=setup.import_files | files,
     )
+
+
+def is_importable_script(script: Path) -> bool:
+    """Whether it does its work only under `if __name__ == "__main__":`, as far as can be seen."""
+    if script.suffix != ".py" or not script.is_file() or not script.stem.isidentifier():
+        return False
+    tests = (s.test for s in ast.parse(script.read_bytes()).body if isinstance(s, ast.If))
+    return any("__main__" in ast.unparse(test) for test in tests)
 
 
 def _existing(file: Path) -> Path:

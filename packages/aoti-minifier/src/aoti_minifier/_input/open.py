@@ -9,20 +9,19 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from .._case import pt2_file
-from .._case.case import ARCHIVE, Case, Setup, Target
+from .._case.case import ARCHIVE, Case, Setup
 from .._case.formats import CASE_FILE, Saved, read_saved
 from .._case.limits import check_archive
 from .._case.script import DATA
 from .._errors import InputError
 from .imports import with_imports
 from .launcher import read_launcher
-from .settings import inductor_variables, with_settings
+from .settings import inductor_variables, with_settings, with_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,17 +55,19 @@ def open_source(
     target: str | None = None,
     check_str: str | None = None,
     strict: bool | None = None,
+    backward: bool = False,
 ) -> Iterator[Source]:
     """What is given here is added to what a launcher or a folder holds, and overrides it."""
-    if target not in (None, *get_args(Target)):
-        raise InputError(f"the target is aoti or inductor, not {target!r}")
     imports = [imports] if isinstance(imports, str) else imports
 
     def completed(source: Source) -> Source:
         setup = with_imports(source.case.setup, imports)
         setup = with_settings(setup, settings or {})
         variables = setup.environment | inductor_variables()
-        setup = replace(setup, target=target or setup.target, environment=variables)
+        setup = replace(setup, environment=variables, backward=backward or setup.backward)
+        setup = with_target(setup, target) if target else setup
+        if setup.backward and setup.target == "aoti":
+            raise InputError("AOTInductor compiles no backward; name a backend with --target")
         setup = setup if strict is None else replace(setup, strict=strict)
         case = replace(source.case, setup=setup)
         return dataclasses.replace(source, case=case, check_str=check_str or source.check_str)
@@ -84,7 +85,7 @@ def open_source(
 
     with tempfile.TemporaryDirectory(prefix="aoti-minifier-") as folder:
         path = Path(folder, ARCHIVE)
-        setup = Setup(statements=torch_settings.precision_statements())
+        setup = Setup(statements=torch_settings.global_statements())
         setup = with_imports(setup, loading.save(program, path))
         setup = with_settings(setup, torch_settings.in_force())
         yield completed(Source(Case(setup), {ARCHIVE: path}, None))

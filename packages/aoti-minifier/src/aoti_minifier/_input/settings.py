@@ -62,6 +62,17 @@ def with_settings(setup: Setup, settings: Mapping[str, object]) -> Setup:
     return replace(setup, settings=written)
 
 
+def with_target(setup: Setup, target: str) -> Setup:
+    """`target` is aoti, a backend's name, `module:attribute` or `file.py:attribute`."""
+    module, _, attribute = target.rpartition(":")
+    if not module:
+        return replace(setup, target=target, backend="")
+    if not all(part.isidentifier() for part in attribute.split(".")):
+        raise InputError(f"the target {target} does not end in the name of a backend")
+    name = f"{module_name(module)}.{attribute}"
+    return replace(with_imports(setup, [module]), target=name, backend=name)
+
+
 def _as_source(name: str, value: object) -> tuple[str, list[str]]:
     """Source that gives `value` in another process, and the modules that it needs."""
     if isinstance(value, Expression):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from .._case.files import link_or_copy
 from .._case.formats import CASE_FILE, RESULT_FILE, Result, Saved
 from .._case.limits import read_json
 from .._case.script import DATA, HARNESS, harness_source, repro_source
+from .._case.watching import REPRO_ONLY
 from .._common.files import LOCK_NAME, folder_lock, replacing, write_atomic
 from .._errors import InputError
 
@@ -45,6 +48,27 @@ def write_case(
             file.unlink()
     with suppress(OSError):
         data.rmdir()
+
+
+def save_numbered(out: Path, kind: str, save: Callable[[Path], None]) -> Path:
+    """Save into the first free folder of `out` with a name such as `aoti-1`."""
+    out.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := (out / f"{kind}-{number}").resolve()).mkdir()
+            break
+    try:
+        save(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def next_step(folder: Path, level: int) -> str:
+    if level == REPRO_ONLY or not (folder / CASE_FILE).exists():
+        return shlex.join(["python", str(folder / REPRO)])
+    return shlex.join(["aoti-minifier", "minify", str(folder), "-o", f"{folder}-minified"])
 
 
 def _heading(failure: Failure | None) -> str:
@@ -85,7 +109,7 @@ def replace_result(folder: Path, result: Result) -> None:
 
 
 @contextmanager
-def claimed_folder(folder: Path) -> Iterator[None]:
+def claimed_folder(folder: Path, ours: Callable[[Path], bool] = is_ours) -> Iterator[None]:
     """Hold an output folder for one run. It is removed again if it was new and stays empty."""
     new = not folder.exists()
     try:
@@ -93,7 +117,7 @@ def claimed_folder(folder: Path) -> Iterator[None]:
         # A run that was killed before its first checkpoint may have left these.
         content = {path.name for path in folder.iterdir() if not path.name.startswith(".tmp-")}
         early = {LOCK_NAME, DATA} if LOCK_NAME in content else set()
-        if content - early and not is_ours(folder):
+        if content - early and not ours(folder):
             raise InputError(f"{folder} holds other files; choose a new or empty folder")
         lock = folder_lock(folder)
         lock.acquire(timeout=0)

@@ -6,17 +6,31 @@ import re
 
 from .._case.case import Case
 from .._case.formats import Result
-from .._case.script import DATA, program_source
+from .._case.script import DATA, program_source, target_source
 from .._common.text import counted
 from .summary import needs_lines
 
 DETAIL_LINES = 40
+_COMPILERS = {"aoti": "AOTInductor", "inductor": "Inductor"}
+_STEP = """
+
+def step(model):
+    given = export().example_inputs[0]
+    sources = [x for x in (*given, *model.parameters()) if x.requires_grad]
+    edges = [torch.autograd.graph.get_gradient_edge(x) for x in sources]
+    outputs = torch.utils._pytree.tree_leaves(model(*given))
+    roots = [x for x in outputs if x.requires_grad]
+    seeds = [torch.arange(x.numel()).sin().view(x.shape).to(x) for x in roots]
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        return outputs, given, torch.autograd.grad(roots, edges, seeds, allow_unused=True)
+
+"""
 
 
 def bug_report(case: Case, result: Result) -> str:
     failure = result.failure
     assert failure is not None
-    compiler = "AOTInductor" if case.setup.target == "aoti" else "Inductor"
+    compiler = _COMPILERS.get(case.setup.target, case.setup.target)
     ops = ", ".join(f"`{op}`" for op in list(dict.fromkeys(result.ops))[:6])
     details = [line[:300] for line in failure.details.strip().splitlines()]
     errors = [i for i, line in enumerate(details) if "error: " in line]
@@ -44,15 +58,22 @@ def bug_report(case: Case, result: Result) -> str:
 
 def _ending(case: Case, compares: bool) -> str:
     """A check that needs no harness, so that the report's script stands alone."""
-    if case.setup.target == "aoti":
+    setup = case.setup
+    if setup.target == "aoti":
         lines = [
             "path = torch._inductor.aoti_compile_and_package(export(), inductor_configs=SETTINGS)",
             "compiled = torch._inductor.aoti_load_package(path)",
         ]
     else:
         dynamic = case.graph and any(t.symbols for t in case.graph.inputs().values())
-        options = "options=SETTINGS" + ", dynamic=True" * bool(dynamic)
-        lines = [f"compiled = torch.compile(export().module(), {options})"]
+        options = f"backend={target_source(setup)}" + ", dynamic=True" * bool(dynamic)
+        model = "Repro()" if case.graph else "export().module()"
+        lines = ["torch._inductor.config.patch(SETTINGS).__enter__()"] * bool(setup.settings)
+        lines += ["torch.manual_seed(0)", f"compiled = torch.compile({model}, {options})"]
+        lines += ["torch.set_grad_enabled(False)"] * (not setup.backward)
+    if setup.backward:
+        last = "torch.testing.assert_close(step(compiled), step(export().module()))"
+        return "\n".join([*lines, _STEP, last if compares else "step(compiled)"])
     if not compares:
         return "\n".join([*lines, "compiled(*export().example_inputs[0])"])
     return "\n".join(

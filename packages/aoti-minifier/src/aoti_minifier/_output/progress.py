@@ -1,13 +1,16 @@
-"""Progress on stderr: a live line on a terminal, and a line for each improvement elsewhere."""
+"""Progress on stderr: a live line on a terminal, and elsewhere a line now and then."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
+
+QUIET_SECONDS = 20
 
 
 class Progress:
@@ -23,8 +26,12 @@ class Progress:
 
     @contextmanager
     def live(self, status: Callable[[], str]) -> Iterator[None]:
-        if not self.console.is_terminal or self.console.quiet:
+        if self.console.quiet:
             yield
+            return
+        if not self.console.is_terminal:
+            with self._repeating(status):
+                yield
             return
         with Live(
             get_renderable=lambda: Text(status(), "dim"),
@@ -33,3 +40,17 @@ class Progress:
             transient=True,
         ):
             yield
+
+    @contextmanager
+    def _repeating(self, status: Callable[[], str]) -> Iterator[None]:
+        done = threading.Event()
+
+        def repeat() -> None:
+            while not done.wait(QUIET_SECONDS):
+                self.say(status())
+
+        threading.Thread(target=repeat, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

@@ -17,6 +17,7 @@ _NEEDS = {
     "strides": "the strides of",
     "dynamic": "the dynamic dimensions of",
     "weights": "as weights or constants",
+    "gradients": "the gradients of",
     "settings": "the settings",
 }
 _NOT_NEEDED = {

@@ -36,7 +36,7 @@ def read_answer(reply: Reply) -> Answer:
     """Raises `InputError` for a fault of the machine, which says nothing about the compiler."""
     stage, report = reply.stage, msgspec.convert(reply.result, Report | None)
     log = re.sub(rf"(?m)^{CALL_MARK}\S+\n", "", reply.log)
-    if reply.death and stage in ("", "export", "eager"):
+    if reply.death and stage in ("", "export", "eager", "trace"):
         return Answer(invalid=reply.death, stage=stage)
     if reply.death and stage == "operators":
         differences = msgspec.convert(reply.provisional, Report).mismatches

@@ -124,7 +124,8 @@ class ForkClient:
             (folder / JOB_FILE).write_bytes(msgspec.json.encode(job))
             command = []
             if job.task == "script":
-                self._ask(folder, Restart(str(folder)))
+                if not job.follows_run:
+                    self._ask(folder, Restart(str(folder)))
                 write_atomic(folder / "harness" / f"{HARNESS}.py", harness_source())
                 arguments = str(folder / "harness"), job.path
                 command = [sys.executable, "-B", "-P", "-c", _RUN_SCRIPT, *arguments]

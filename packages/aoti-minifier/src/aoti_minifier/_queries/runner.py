@@ -43,8 +43,13 @@ class QueryRunner:
         executor: Executor | None = None,
         save_dir: Path | None = None,
         save_intermediates: bool = True,
+        follows_run: bool = False,
     ) -> None:
-        """After `deadline`, a time of `time.monotonic`, tasks raise `BudgetSpentError`."""
+        """After `deadline`, a time of `time.monotonic`, tasks raise `BudgetSpentError`.
+
+        If it `follows_run` of the program, it uses the kernels that Inductor has cached, and its
+        server stays warm past the confirming script, for the queries that come after.
+        """
         check_torch("aoti-minifier")
         self.accuracy, self.jobs, self.executor = accuracy, jobs, executor
         self.forks = source.devices <= {"cpu", "meta"}
@@ -55,8 +60,10 @@ class QueryRunner:
         share = psutil.virtual_memory().total * 0.8 / (1 if executor else jobs)
         self.memory = int(memory_gb * 2**30 if memory_gb else share)
         self.queries = 0
+        self.threads = 0  # torch's default in the children, once one has run
         self.notes: list[str] = []
         self._deadline = deadline
+        self._eager_seconds, self._follows_run = 0.0, follows_run
         self._save_intermediates = save_intermediates
         self._threads = ThreadPoolExecutor(jobs)
         self._client = ForkClient(source.case.setup, self.forks, save_dir)
@@ -105,9 +112,12 @@ class QueryRunner:
         assert case.graph is not None
         self.fetch(case)
         fetch: dict[str, str] | None = None if self._save_intermediates else {}
+        started = time.monotonic()
         values = self._call("record", case, dict[str, Value] | None, fetch=fetch)
         if values is None:
             return None
+        # An edit can make a loop endless, but no part takes much longer than the whole did.
+        self._eager_seconds = max(self._eager_seconds, 3 + 20 * (time.monotonic() - started))
         self.store.remember_unsaved(case, values)
         return case.graph.with_values(values)
 
@@ -129,6 +139,10 @@ class QueryRunner:
         """For each operator of the case, the statements that make it a fallback."""
         return dict(self._call("fallbacks", case, dict[str, tuple[str, ...]]))
 
+    def passes(self, case: Case) -> list[str]:
+        """The names of Inductor's passes, if this torch can turn them off by name."""
+        return list(self._call("passes", case, list[str]))
+
     def ask(self, case: Case, build: Build, **options: Any) -> Answer:
         return self.ask_all([case], build, local=True, **options)[0]
 
@@ -139,6 +153,10 @@ class QueryRunner:
         for case in cases:
             self.fetch(case)
         jobs = [self._job("query", case, build=build, **options) for case in cases]
+        if self._eager_seconds and not local:
+            jobs = [
+                replace(job, limits=job.limits | {"eager": self._eager_seconds}) for job in jobs
+            ]
         run = self._client.run if local or self.executor is None else self._run_remotely
         replies = self._wait([self._threads.submit(run, job) for job in jobs])
         self.queries += len(jobs)
@@ -175,6 +193,7 @@ class QueryRunner:
             self.memory,
             self.forks,
             accuracy=self.accuracy,
+            follows_run=self._follows_run,
             **options,
         )
 
@@ -213,6 +232,7 @@ class QueryRunner:
             raise InputError(reply.bad_input)
         if reply.error:
             raise MinifierError(reply.error)
+        self.threads = reply.threads or self.threads
         if reply.note:
             self.note(reply.note)
         return reply

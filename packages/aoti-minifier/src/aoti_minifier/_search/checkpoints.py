@@ -88,8 +88,12 @@ class Checkpoints:
         limits = None
         if failure and failure.kind == "timeout":
             limits = {failure.stage: self.runner.limits.get(failure.stage, self.runner.limits[""])}
-        saved = Saved(case=_trimmed(case), failure=failure, search=search)
+        saved = Saved(case=self._with_threads(_trimmed(case)), failure=failure, search=search)
         write_case(folder, saved, self.runner.store.folder, limits)
+
+    def _with_threads(self, case: Case) -> Case:
+        """Inductor writes other kernels for another number of threads."""
+        return case.with_setup(threads=case.setup.threads or self.runner.threads)
 
     def save_program(self, oracle: Oracle, *, verify: bool = True) -> list[str]:
         """Write `minified.pt2`, and return its operators."""
@@ -110,7 +114,7 @@ class Checkpoints:
 
     def save_confirmed(self, oracle: Oracle, ops: list[str]) -> Result:
         result = self._result(oracle, "minified", ops)
-        write_atomic(self.out / ISSUE, bug_report(oracle.best, result))
+        write_atomic(self.out / ISSUE, bug_report(self._with_threads(oracle.best), result))
         return self._write(oracle, result)
 
     def save_no_failure(self, unsure: Unsure | None) -> Result:
@@ -139,7 +143,7 @@ class Checkpoints:
         return Result(
             status=status,
             failure=oracle.failure if oracle else None,
-            ops=ops or ([node.op for node in graph.nodes] if graph else []),
+            ops=ops or (graph.ops() if graph else []),
             original_ops=self.original_ops,
             queries=self.runner.queries,
             seconds=round(time.monotonic() - self._started, 1),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from .._case.graph import (
     map_node,
     results,
     uses,
+    walk,
 )
 
 
@@ -125,6 +127,8 @@ def inlined(graph: Graph) -> Iterator[Graph]:
     """The graph with a `cond` or a loop replaced by one run of one of its bodies."""
     for index, node in enumerate(graph.nodes):
         operands = [arg for group in node.args if isinstance(group, Items) for arg in group.items]
+        if node.op == "invoke_subgraph":
+            operands = list(node.args[1:])
         for body in bodies(node):
             returned = list(leaves([body.returns]))
             if len(operands) != len(body.parameters) or len(returned) != len(node.results):
@@ -144,20 +148,31 @@ def inlined(graph: Graph) -> Iterator[Graph]:
             yield replace(graph, nodes=nodes, outputs=tuple(wires.get(n, n) for n in graph.outputs))
 
 
+def _swapped(old: Arg, new: Arg, arg: Arg) -> Arg:
+    return new if arg == old else arg
+
+
 def reduced_bodies(graph: Graph) -> Iterator[Graph]:
     """The graph with one operator fewer in one of its bodies."""
 
+    loops = [b for node in walk(graph.nodes) if node.op == "while_loop" for b in bodies(node)]
+
+    def counts(node: Node) -> bool:
+        tensors = map(graph.tensor, results([node]))
+        return all(t is None or (t.numel == 1 and "float" not in t.dtype) for t in tensors)
+
     def reduced(nodes: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
-        for index, node in enumerate(nodes):
-            for body in bodies(node):
-                for smaller in smaller_bodies(body):
-                    changed = map_node(node, lambda a, b=body, s=smaller: s if a == b else a)  # type: ignore[misc]
-                    yield (*nodes[:index], changed, *nodes[index + 1 :])
+        # A region that is called twice changes in both places.
+        for body in dict.fromkeys(body for node in nodes for body in bodies(node)):
+            for smaller in smaller_bodies(body):
+                yield tuple(map_node(node, partial(_swapped, body, smaller)) for node in nodes)
 
     def smaller_bodies(body: Body) -> Iterator[Body]:
         local = {*body.parameters, *results(body.nodes)}
-        for node in reversed(body.nodes):
-            for names in ({n.name for n in body.nodes[: body.nodes.index(node) + 1]}, {node.name}):
+        # Without its counter or its condition, a loop most likely never ends.
+        free = [node for node in body.nodes if not (body in loops and counts(node))]
+        for node in reversed(free):
+            for names in ({n.name for n in free[: free.index(node) + 1]}, {node.name}):
                 wires = _wires(graph, body.nodes, names, local)
                 rest = _rewire((n for n in body.nodes if n.name not in names), wires)
                 returns = map_arg(body.returns, lambda arg, w=wires: _renamed(arg, w))  # type: ignore[misc]

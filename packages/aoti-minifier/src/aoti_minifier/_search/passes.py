@@ -22,8 +22,9 @@ T = TypeVar("T")
 SIMPLIFICATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "values": lambda t: replace(t, literal="", file="", crop=""),
     "strides": lambda t: replace(t, stride=None, offset=0),
-    "dynamic": lambda t: replace(t, symbols=()),
+    "dynamic": lambda t: replace(t, symbols=(), traced=()),
     "weights": lambda t: replace(t, role="input"),
+    "gradients": lambda t: replace(t, requires_grad=False),
 }
 
 
@@ -117,10 +118,11 @@ def _inputs(oracle: Oracle) -> None:
 def needs(graph: Graph) -> dict[str, list[str]]:
     """For each trait, the inputs that still have it."""
     inputs = graph.inputs()
-    return {
+    found = {
         trait: [name for name, tensor in inputs.items() if simplify(tensor) != tensor]
         for trait, simplify in SIMPLIFICATIONS.items()
     }
+    return {trait: names for trait, names in found.items() if names or trait != "gradients"}
 
 
 def _sizes(oracle: Oracle) -> None:

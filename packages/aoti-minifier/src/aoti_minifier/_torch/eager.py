@@ -6,18 +6,34 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-CALLS_BODIES = ("cond", "while_loop", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+from .control_flow import AS_PYTHON
+
+CALLS_BODIES = (
+    *("cond", "while_loop"),
+    *("wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph"),
+)
+
+
+class Program(Protocol):
+    """What eager mode and the judge need of an exported program."""
+
+    @property
+    def example_inputs(self) -> Any: ...
+
+    @property
+    def graph(self) -> torch.fx.Graph: ...
+
+    def module(self, check_guards: bool = ...) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a result is found: in an output or an input, after the first call or the second."""
+    """Where a result is: an output, an input or its gradient, of the first call or the second."""
 
     role: str
     index: int | None  # None stands for the outputs as a whole
@@ -27,14 +43,15 @@ class Slot:
     def name(self) -> str:
         if self.index is None:
             return "outputs"
-        return f"{self.role} {self.index}" + (" of the second call" if self.call else "")
+        role = "the gradient of input" if self.role == "gradient" else self.role
+        return f"{role} {self.index}" + (" of the second call" if self.call else "")
 
 
 @dataclass
 class Eager:
     """One eager run of a program: as it is, or in float64, or in float64 with coarse rounding."""
 
-    program: ExportedProgram
+    program: Program
     precise: bool = False
     grid: float | None = None
     garbage: int = 0  # what uninitialised memory holds
@@ -135,15 +152,16 @@ class EagerInterpreter(torch.fx.Interpreter):
         if name in CALLS_BODIES:
             args = tuple(self.body(arg) for arg in args)
 
-        seeds = _generator_states()
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
-        if name not in CALLS_BODIES and seeds != _generator_states():
+        seeds = generator_states()
+        target: Any = AS_PYTHON[name] if name == "invoke_subgraph" else node.target
+        result = target(*args, **kwargs)
+        if name not in CALLS_BODIES and seeds != generator_states():
             self.drew.add(node)
         if re.match(r"(new_)?empty(_like|_strided|_permuted)?\.", name):
             eager.uninitialised = True
             result.untyped_storage().fill_(eager.garbage)
         if eager.precise:
-            result = self.narrowed(node, result, pytree.tree_leaves((args, kwargs)))
+            result = self.narrowed(node.meta.get("val"), result, pytree.tree_leaves((args, kwargs)))
         tainted = any(map(eager.is_random, operands)) and name not in CALLS_BODIES[2:]
         if node in self.drew or tainted or self.random_scalars.intersection(node.all_input_nodes):
             eager.mark_random(result)
@@ -156,8 +174,9 @@ class EagerInterpreter(torch.fx.Interpreter):
             return arg
         return lambda *operands: EagerInterpreter(arg, self.eager).run(*operands)
 
-    def narrowed(self, node: torch.fx.Node, result: Any, operands: Sequence[Any]) -> Any:
-        example = node.meta.get("val")
+    def narrowed(self, example: Any, result: Any, operands: Sequence[Any]) -> Any:
+        if type(result) is tuple and isinstance(example, tuple) and len(example) == len(result):
+            return tuple(map(self.narrowed, example, result, [operands] * len(result)))
         if not (is_float(result) and is_float(example)):
             return result
         if result.dtype != torch.float64:
@@ -189,7 +208,14 @@ def snapshot(output: Any) -> Any:
     return output.clone() if isinstance(output, torch.Tensor) else output
 
 
-def _generator_states() -> list[bytes]:
+def seed_generators() -> None:
+    """Unlike `torch.manual_seed`, this leaves no seed waiting for a device that starts later."""
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(0)
+
+
+def generator_states() -> list[bytes]:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states += torch.cuda.get_rng_state_all()
@@ -210,7 +236,7 @@ def by_slot(call: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> dict[Sl
     return results | {Slot("input", i, call): x for i, x in enumerate(inputs) if is_dense(x)}
 
 
-def flat_inputs(program: ExportedProgram, *, copied: bool = False) -> list[Any]:
+def flat_inputs(program: Program, *, copied: bool = False) -> list[Any]:
     leaves = pytree.tree_leaves(program.example_inputs)
     if not copied:
         return leaves

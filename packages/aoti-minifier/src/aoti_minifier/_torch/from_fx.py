@@ -25,7 +25,6 @@ from .._case.graph import (
     Items,
     Node,
     Ref,
-    Scalar,
     Size,
     Tensor,
     Value,
@@ -34,6 +33,7 @@ from .._case.graph import (
 )
 from .._common.frames import parse_frames, user_frame
 from .eager import flat_inputs
+from .harness import traced_inputs
 from .values import Store, describe, literal
 
 _INFIX = {
@@ -59,6 +59,9 @@ class _Reader:
     def __init__(self, store: Store, taken: set[str]) -> None:
         self.store = store
         self.values: dict[str, Value] = {}
+        self.bodies: dict[fx.GraphModule, Body] = {}
+        self.no_grad = False
+        self.other_sizes = False  # whether the inputs have other sizes than it was traced with
         self.taken = taken | _RESERVED | set(keyword.kwlist) | set(dir(torch.nn.Module()))
         self.taken |= {"float", "complex", "slice", "tuple", "zip"}
 
@@ -74,6 +77,8 @@ class _Reader:
     def define(self, hint: str, example: Any) -> Ref:
         name = self.fresh(hint)
         if (value := describe(example)) is not None:
+            if self.other_sizes and isinstance(value, Tensor) and value.symbols:
+                value = replace(value, traced=value.shape)
             self.values[name] = value
         return Ref(name)
 
@@ -116,10 +121,14 @@ class _Reader:
             position = 1 if name == "wrap_with_set_grad_enabled" else 4
             if position == 4:
                 device, dtype, enabled, _ = node.args[:4]
+                inside = autocast or torch.is_autocast_enabled(str(device))
                 options = f"dtype={dtype}" if enabled else "enabled=False"
-                autocast = f"{device!r}, {options}" if enabled or autocast else ""
+                autocast = f"{device!r}, {options}" if enabled or inside else ""
+            outer = self.no_grad
+            self.no_grad = outer if position == 4 else self.store.backward and not node.args[0]
             operands = [self.arg(arg, env) for arg in node.args[position + 1 :]]
             inner, env[node] = self.read(env[node.args[position]], operands, autocast)  # type: ignore[index]
+            self.no_grad = outer
             return inner
 
         schema = getattr(node.target, "_schema", None)
@@ -144,20 +153,25 @@ class _Reader:
             own_name = env[node].name
             refs = [env[node]] if example is not None or node.users else []
         call = _call(node.target)
-        if "higher_order" in call:
+        if name == "invoke_subgraph":
+            call, args = "{0}({rest})", (args[0], *args[2:])
+        elif "higher_order" in call:
             call = call.replace("{args}", _tuples(node.args)) if not kwargs else call
-        mutates = schema is not None and schema.is_mutable
+        mutates = schema.is_mutable if schema else bool(node.kwargs.get("mutated_arg_indices"))
         names = tuple(ref.name for ref in refs)
         source = source_line(node.meta.get("stack_trace") or "")
         node.meta["minifier_name"] = own_name
         op = op_name(node.target)
-        return [Node(own_name, op, call, args, kwargs, names, unpack, mutates, autocast, source)]
+        made = Node(own_name, op, call, args, kwargs, names, unpack, mutates, autocast, source)
+        return [replace(made, no_grad=self.no_grad)]
 
     def arg(self, value: Any, env: dict[fx.Node, Any], formal: Any = None) -> Arg:
         if isinstance(value, fx.Node):
             known = env[value]
             if isinstance(known, fx.GraphModule):
-                return self.body(value.name, known)
+                if known not in self.bodies:
+                    self.bodies[known] = self.body(value.name, known)
+                return self.bodies[known]
             if not isinstance(known, Ref | Code | Items):
                 raise UnsupportedError(f"the {type(known).__name__} {value.name}")
             optional = formal is not None and str(formal.type) == "Optional[Tensor]"
@@ -198,6 +212,7 @@ class _Reader:
 def read_program(program: ExportedProgram, store: Store, modules: tuple[str, ...]) -> Graph:
     """The graph of `program`, with its inputs and weights put in `store`."""
     reader = _Reader(store, {name.partition(".")[0] for name in modules})
+    reader.other_sizes = traced_inputs(program) is not None
     state = {**program.state_dict, **program.constants}
     examples = iter(flat_inputs(program))
     parameters: list[Any] = []
@@ -250,26 +265,6 @@ def label_nodes(program: ExportedProgram, modules: tuple[str, ...]) -> None:
                 node.meta["stack_trace"] = (
                     f'File "repro.py", line 1, in forward\n    {name} = ...\n'
                 )
-
-
-def read_compiled(
-    module: fx.GraphModule, examples: list[Any], inputs: list[Any] | None, store: Store
-) -> Graph:
-    """The graph that `torch.compile` handed to Inductor, with the inputs of a call, if any."""
-    reader = _Reader(store, set())
-    placeholders = module.graph.find_nodes(op="placeholder")
-    parameters = [
-        reader.tensor(node.name, example, real, "input")
-        if isinstance(real, torch.Tensor)
-        else reader.define(node.name, example)
-        for node, example, real in zip(
-            placeholders, examples, inputs or [None] * len(examples), strict=True
-        )
-    ]
-    nodes, returned = reader.read(module, list(parameters))
-    graph = reader.finish(nodes, [returned], {})
-    outputs = (name for name in graph.outputs if not isinstance(graph.values.get(name), Scalar))
-    return replace(graph, outputs=tuple(outputs))
 
 
 def op_name(target: Any) -> str:

@@ -40,6 +40,7 @@ def judge_operators(
     only around the operators that jump or are random, so that the other fusions stay. If that
     leaves a doubt, the second is cut after every operator.
     """
+    assert isinstance(whole.program, ExportedProgram)
     graph = _Recording(whole.program)
     jumps = [node for node in graph.calls if graph.jumps(node)]
     jumped = {value for node in jumps for value in graph.results(node)}
@@ -48,8 +49,8 @@ def judge_operators(
     few, every = graph.tensors(around), graph.tensors(around | stored)
 
     for cuts in [few, every] if few and few != every else [every]:
-        judge = Judge(graph.cut(cuts), whole.grids)
-        verdict = judge.compare(run(judge.program, judge.eager.calls))
+        judge = Judge(program := graph.cut(cuts), whole.grids)
+        verdict = judge.compare(run(program, judge.eager.calls))
         nodes = {m: graph.source(m, cuts) for m in verdict.wrong + verdict.unsure}
         faults = verdict.wrong + [
             m for m in verdict.unsure if m.cause != "random" and EXACT.match(_target(nodes[m]))

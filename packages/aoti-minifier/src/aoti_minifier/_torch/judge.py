@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .._case.environment import environment_fault
-from .eager import Eager, Slot, is_float
+from .eager import Eager, Program, Slot, is_dense, is_float, seed_generators
 
 # Differences that always count as rounding, relative to an element and to its neighbours.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -25,7 +26,7 @@ NOISE_MARGIN = 3
 class Mismatch(Slot):
     """One result that differs from eager's, or that is random and so cannot be compared."""
 
-    cause: str  # dtype, shape, nan, values or random
+    cause: str  # dtype, shape, nan, values, aliasing or random
     message: str
     elements: int = 0  # how many differ
     largest: float | None = None  # the largest absolute difference, if it is finite
@@ -49,14 +50,14 @@ class Judge:
     lies between is unsure: one operator that amplifies rounding can hide a fault of any other.
     """
 
-    def __init__(self, program: ExportedProgram, grids: Sequence[float] = GRIDS) -> None:
+    def __init__(self, program: Program, grids: Sequence[float] = GRIDS) -> None:
         self.program, self.grids = program, grids
         self.module = program.module(check_guards=False)
         self.eager = self._run()
         self._refilled = self._run(garbage=1) if self.eager.uninitialised else self.eager
 
     def _run(self, **options: Any) -> Eager:
-        torch.manual_seed(0)
+        seed_generators()
         return Eager(self.program, **options).run(self.module)
 
     def compare(self, results: dict[Slot, Any]) -> Verdict:
@@ -79,6 +80,10 @@ class Judge:
             wrong = elements & self._beyond_noise(slot, results[slot], runs)
             if wrong.any():
                 verdict.wrong.append(_measured(slot, actual, expected, wrong))
+            elif coarser := _lost_precision(actual, expected):
+                found_here = _measured(slot, actual, expected, elements)
+                message = f"{found_here.message}, and has only the precision of {coarser}"
+                verdict.wrong.append(replace(found_here, message=message))
             else:
                 verdict.unsure.append(_measured(slot, actual, expected, elements))
         return verdict
@@ -154,6 +159,69 @@ class Judge:
             return (error > 0) & (int((error > 0).sum()) > NOISE_MARGIN * flipped)
         overflows = noise.isinf().any(0)
         return (error > NOISE_MARGIN * noise.where(~overflows, 0).max()) & ~overflows
+
+
+def excess_of(actual: Any, expected: Any) -> float:
+    """By how much a result is past the tolerance at most: infinitely, if it is of another kind."""
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return 0 if type(actual) is type(expected) and actual == expected else float("inf")
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return float("inf")
+    if not expected.numel() or (is_dense(expected) and torch.equal(actual, expected)):
+        return 0
+    tolerance = _tolerance(expected.dtype)
+    excess = _excess(_comparable(actual), _comparable(expected), tolerance)
+    return float(excess.max() if tolerance else excess.sum())
+
+
+def wrong_aliasing(
+    results: dict[Slot, Any], expected: dict[Slot, Any], graph: torch.fx.Graph
+) -> list[Mismatch]:
+    """The outputs that share memory where eager's do not, or that are no view of their input."""
+    # A dropout that drops nothing returns its input in eager mode, and a copy once compiled.
+    copies = any(re.search("dropout|cond|while", str(node.target)) for node in graph.nodes)
+    actual, wanted = _sharing(results), _sharing(expected)
+    found = {
+        slot: f"shares memory with {other.name}, which it does not in eager"
+        for slot, other in sorted(actual - wanted, key=str)
+    } | {
+        slot: f"is a copy, but shares memory with {other.name} in eager"
+        for slot, other in sorted(wanted - actual, key=str)
+        if other.role == "input" and not copies
+    }
+    return [Mismatch(s.role, s.index, s.call, "aliasing", text) for s, text in found.items()]
+
+
+def _sharing(results: dict[Slot, Any]) -> set[tuple[Slot, Slot]]:
+    """Each output of the last call with the inputs and earlier outputs that it overlaps."""
+    last = max((slot.call for slot in results), default=0)
+    spans: dict[int, list[tuple[Slot, int, int]]] = {}
+    for slot, x in results.items():
+        if slot.call == last and is_dense(x) and x.numel():
+            steps = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            span = slot, x.data_ptr(), x.data_ptr() + (steps + 1) * x.element_size()
+            spans.setdefault(x.untyped_storage().data_ptr(), []).append(span)
+    return {
+        (a, b) if b.role == "input" else (b, a)
+        for group in spans.values()
+        for (a, start, end), (b, other_start, other_end) in combinations(group, 2)
+        if a.role == "output"
+        and start < other_end
+        and other_start < end
+        # Slices that interleave, as those of `split` do, overlap only in their spans.
+        and (b.role == "input" or start == other_start)
+    }
+
+
+def _lost_precision(actual: torch.Tensor, expected: torch.Tensor) -> torch.dtype | None:
+    """A half type that holds every element of a result, though hardly any of eager's."""
+    telling = expected.isfinite() & (expected != 0) & (actual != 0)
+    if expected.is_floating_point() and actual[telling].unique().numel() >= 16:
+        for dtype in (torch.bfloat16, torch.float16):
+            ours, theirs = (x[telling].to(dtype) == x[telling] for x in (actual, expected))
+            if ours.all() and theirs.float().mean() < 0.1:
+                return dtype
+    return None
 
 
 def _measured(

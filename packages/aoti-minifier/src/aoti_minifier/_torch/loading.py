@@ -111,7 +111,9 @@ def require_inputs(program: ExportedProgram) -> None:
         raise InputError("the program's example inputs are meta tensors, which hold no values")
 
 
-def modules_behind(graph: torch.fx.GraphModule, structures: Any = ()) -> list[str]:
+def modules_behind(
+    graph: torch.fx.GraphModule, structures: Any = (), *, with_main: bool = False
+) -> list[str]:
     """The modules of this process that define a graph's custom operators, or these classes."""
     owners = []
     for module in graph.modules():
@@ -125,7 +127,7 @@ def modules_behind(graph: torch.fx.GraphModule, structures: Any = ()) -> list[st
         owners.append(structure.type)
         pending += structure.children()
     names = {getattr(owner, "__module__", "builtins") for owner in owners}
-    known = {"torch", "__main__", *sys.stdlib_module_names}
+    known = {"torch", "" if with_main else "__main__", *sys.stdlib_module_names}
     return sorted(name for name in names if name.partition(".")[0] not in known)
 
 

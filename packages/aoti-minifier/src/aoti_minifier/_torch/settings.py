@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import operator
+import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as autograd_config
 from torch._inductor import config
 from torch.export import ExportedProgram
 
 from .._common.text import did_you_mean, error_line
 from .._errors import InputError
+from .control_flow import AS_PYTHON, rewritten, with_bodies
+from .eager import flat_inputs
+from .training import Step, autocast_devices, joint_program, with_weights_as_inputs
 
 
 def check(names: Iterable[str], evaluate: Callable[[], dict[str, Any]]) -> None:
@@ -31,7 +37,12 @@ def check(names: Iterable[str], evaluate: Callable[[], dict[str, Any]]) -> None:
             raise InputError(f"the setting {name} takes {kind}, not {value!r}")
 
 
-def in_force() -> dict[str, Any]:
+def check_backend(name: str) -> None:
+    if name not in (known := torch.compiler.list_backends(exclude_tags=())):
+        raise InputError(f"torch.compile has no backend {name}{did_you_mean(name, known)}")
+
+
+def in_force(config: Any = config) -> dict[str, Any]:
     """The settings that this process has changed from what they were at import."""
     changed = {}
     for name, entry in config._config.items():
@@ -43,31 +54,71 @@ def in_force() -> dict[str, Any]:
     return changed
 
 
-def precision_statements() -> tuple[str, ...]:
+def global_statements() -> tuple[str, ...]:
+    """Source that sets what else this process has changed, of all that a compile depends on."""
+    lines = []
     with suppress(RuntimeError):  # raised when torch's two ways to set it have been mixed
         if (precision := torch.get_float32_matmul_precision()) != "highest":
-            return (f"torch.set_float32_matmul_precision({precision!r})",)
-    return ()
+            lines.append(f"torch.set_float32_matmul_precision({precision!r})")
+    if torch.are_deterministic_algorithms_enabled():
+        lines.append("torch.use_deterministic_algorithms(True, warn_only=True)")
+    return tuple(lines)
 
 
-def fallback_candidates(program: ExportedProgram) -> list[str]:
+def autograd_statements() -> tuple[str, ...]:
+    """The same for the autocast around a compiled function, and for AOTAutograd's settings."""
+    lines = []
+    for device in filter(torch.is_autocast_enabled, autocast_devices()):
+        options = f"{device!r}, {torch.get_autocast_dtype(device)}, cache_enabled=False"
+        lines.append(f"torch.autocast({options}).__enter__()")
+    return tuple(lines) + tuple(
+        f"torch._functorch.config.{name} = {value!r}"
+        for name, value in in_force(autograd_config).items()
+        if isinstance(value, bool | int | float | str)
+    )
+
+
+def fallback_candidates(program: ExportedProgram, backward: bool) -> list[str]:
     """The operators that Inductor would see, before and after its decompositions."""
     from torch._inductor.decomposition import select_decomp_table
 
+    def operators(table: Any) -> Iterator[Any]:
+        if backward:
+            flat = with_weights_as_inputs(program)
+            inputs, function = flat_inputs(flat), rewritten(flat.graph_module, AS_PYTHON)
+            root = joint_program(function, inputs, Step(inputs).run(function), table).graph_module
+        else:
+            root = program.run_decompositions(table).graph_module
+        return (node.target for module in with_bodies(root) for node in module.graph.nodes)
+
     found = []
-    tables: list[Any] = [{}, select_decomp_table()]
-    for table in tables:
+    for table in ({}, dict(select_decomp_table())):
         with suppress(Exception):  # a decomposition may be the very fault
-            for module in program.run_decompositions(dict(table)).graph_module.modules():
-                found += [
-                    str(node.target)
-                    for node in module.graph.nodes
-                    if isinstance(node.target, torch._ops.OpOverload)
-                    and node.target.namespace in ("aten", "prims")
-                    and node.target._schema.returns
-                    and not node.target.is_view
-                ]
-    return list(dict.fromkeys(found))
+            found += [
+                target
+                for target in operators(table)
+                if isinstance(target, torch._ops.OpOverload)
+                and target.namespace in ("aten", "prims")
+                and target._schema.returns
+                and not target.is_view
+            ]
+    # A pointwise operator is everywhere in a model, and no longer fuses as a fallback.
+    return [
+        str(op)
+        for op in sorted(dict.fromkeys(found), key=lambda op: torch.Tag.pointwise in op.tags)
+    ]
+
+
+def pass_names() -> list[str]:
+    """Torch lists them nowhere, but gives each name to an observer."""
+    if not hasattr(config, "disabled_passes"):
+        return []
+    files = (f"fx_passes/{name}.py" for name in ("pre_grad", "joint_graph", "post_grad"))
+    source = "".join(
+        Path(torch._inductor.__file__).parent.joinpath(f).read_text("utf-8") for f in files
+    )
+    names = re.findall(r'GraphTransformObserver\(\s*[\w.]+,\s*"(\w+)"', source)
+    return list(dict.fromkeys([*names, *(f"pass_pattern_{number}" for number in range(3))]))
 
 
 def fallback_statements(op: str) -> list[str]:
@@ -77,4 +128,5 @@ def fallback_statements(op: str) -> list[str]:
         f"decomposition.decompositions.pop(torch.ops.{op}, None)",
         f"decomposition.fast_random_decomps().pop(torch.ops.{op}, None)",
         f"lowering.make_fallback(torch.ops.{op}, warn=False, override_decomp=True)",
+        f'torch.compiler.config.cache_key_tag += "{op}"  # or cached code would be used',
     ]

@@ -19,9 +19,9 @@ _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 class Store:
-    def __init__(self, folder: Path, *, deferred: bool = False) -> None:
+    def __init__(self, folder: Path, *, deferred: bool = False, backward: bool = False) -> None:
         """A `deferred` store gives each tensor a file name, but writes no file by itself."""
-        self.folder, self.deferred = folder, deferred
+        self.folder, self.deferred, self.backward = folder, deferred, backward
 
     def put(self, name: str, real: torch.Tensor, described: Value | None) -> Tensor:
         """What is known of a tensor, completed from its elements, which are saved."""
@@ -29,6 +29,10 @@ class Store:
         assert isinstance(value, Tensor)
         if isinstance(described, Tensor):
             value = replace(value, symbols=described.symbols, role=described.role)
+            value = replace(value, traced=described.traced)
+        if self.backward and real.requires_grad:
+            role = "parameter" if value.role == "parameter" else "input"
+            value = replace(value, requires_grad=True, role=role)
         real = real.detach()
         dense = real.layout == torch.strided and not real.is_quantized
         if dense and real.numel() and not (real.is_floating_point() or real.is_complex()):
@@ -53,7 +57,7 @@ class Store:
 def describe(example: Any) -> Value | None:
     """What a real, fake or symbolic value is like, without its elements."""
     if isinstance(example, _SYMBOLIC):
-        return Scalar(literal(_hint(example)), str(example))
+        return Scalar(literal(hint(example)), str(example))
     if isinstance(example, bool | int | float):
         return Scalar(literal(example))
     if not isinstance(example, torch.Tensor):
@@ -61,20 +65,20 @@ def describe(example: Any) -> Value | None:
     symbols = tuple(str(n) if _varies(n) else "" for n in example.shape)
     tensor = Tensor(
         dtype=str(example.dtype).removeprefix("torch."),
-        shape=tuple(map(_hint, example.shape)),
+        shape=tuple(map(hint, example.shape)),
         device=str(example.device),
         symbols=symbols if any(symbols) else (),
         bounds=(0, int(example.dtype == torch.bool)),
     )
     if example.layout != torch.strided:
         return tensor
-    stride = tuple(map(_hint, example.stride()))
+    stride = tuple(map(hint, example.stride()))
     plain = all(
         size == 1 or step == math.prod(tensor.shape[dim + 1 :])
         for dim, (size, step) in enumerate(zip(tensor.shape, stride, strict=True))
     )
     # Only the alignment of an offset matters.
-    offset = _hint(example.storage_offset()) % 64
+    offset = hint(example.storage_offset()) % 64
     return replace(tensor, stride=None if plain else stride, offset=offset)
 
 
@@ -82,7 +86,7 @@ def _varies(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
-def _hint(value: Any) -> Any:
+def hint(value: Any) -> Any:
     if not isinstance(value, _SYMBOLIC):
         return value
     # A size that depends on data has no example until the graph has run.

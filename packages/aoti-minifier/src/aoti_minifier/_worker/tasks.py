@@ -7,6 +7,7 @@ import faulthandler
 import importlib.util
 import os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -46,8 +47,12 @@ def run(folder: Path) -> NoReturn:
     child = _Child(folder)
     faulthandler.enable()
     warnings.simplefilter("ignore")
+    if tqdm := sys.modules.get("tqdm"):
+        # FX takes its lock, which forks share. One that is killed holding it would block the rest.
+        tqdm.tqdm.set_lock(threading.RLock())
     try:
         torch.set_num_threads(inherited.threads)
+        child.emit(threads=inherited.threads)
         loading.import_modules(child.case.setup)
         child.emit(result=msgspec.to_builtins(getattr(child, child.job.task)()))
     except InputError as error:
@@ -87,7 +92,10 @@ class _Child:
         return self.define(case)["export"]()  # type: ignore[no-any-return]
 
     def check(self) -> None:
-        settings.check(self.case.setup.settings, lambda: self.define(self.case)["SETTINGS"])
+        setup = self.case.setup
+        settings.check(setup.settings, lambda: self.define(self.case)["SETTINGS"])
+        if setup.target != "aoti" and not setup.backend:
+            settings.check_backend(setup.target)
         if self.case.graph is None:
             loading.check_names(self.store / ARCHIVE)
 
@@ -97,14 +105,16 @@ class _Child:
             return self.case.graph
         try:
             program = self.export(self.case)
-            return from_fx.read_program(program, Store(self.store), self.case.setup.imports)
+            store = Store(self.store, backward=self.case.setup.backward)
+            return from_fx.read_program(program, store, self.case.setup.imports)
         except from_fx.UnsupportedError as error:
             return str(error)
 
     def record(self) -> dict[str, Value] | None:
         graph, fetch = self.case.graph, self.job.fetch
         assert graph is not None
-        store, inputs = Store(self.store, deferred=fetch is not None), graph.inputs()
+        backward, inputs = self.case.setup.backward, graph.inputs()
+        store = Store(self.store, deferred=fetch is not None, backward=backward)
         values: dict[str, Value] = {}
 
         def observe(name: str, real: Any) -> None:
@@ -122,7 +132,7 @@ class _Child:
         try:
             source = self.define(self.case, observe=observe)
             torch.manual_seed(0)
-            with torch.no_grad():
+            with torch.set_grad_enabled(backward):
                 source["Repro"]()(*source["inputs"]())
         except Exception as error:
             if isinstance(error, OSError) or environment_fault(error):
@@ -136,7 +146,11 @@ class _Child:
         scratch = self.folder.parent
         # JIT kernels are worth keeping between queries. AOTInductor's files hold the weights.
         cache = (self.folder if setup.target == "aoti" else scratch) / "cache"
-        if job.forks:
+        if job.follows_run and setup.target != "aoti":
+            # Kernels are found by their source. A cached graph could outlive what made it wrong.
+            torch._inductor.config.fx_graph_cache = False
+            torch._functorch.config.enable_autograd_cache = False
+        elif job.forks:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         source = self.define(self.case)
 
@@ -155,11 +169,12 @@ class _Child:
             return harness.attempt(
                 export,
                 source["SETTINGS"],
-                setup.target,
+                source.get("BACKEND", setup.target),
                 self.emit,
                 job.accuracy,
                 GRIDS[:1] if job.guess else GRIDS,
                 isolate=job.isolate and not job.guess,
+                backward=setup.backward,
             )
         return None
 
@@ -172,8 +187,8 @@ class _Child:
         program = self.export(Case(self.case.setup, graph))
         dropped = graph is not None and self.job.drop_checks and final_program.clean_up(program)
         torch.export.save(program, self.job.path)
-        ops, versions = final_program.operators(program), final_program.versions(program)
-        return FinalProgram(graph, ops, dropped, versions)
+        ops = graph.ops() if graph else final_program.operators(program)
+        return FinalProgram(graph, ops, dropped, final_program.versions(program))
 
     def inputs(self) -> list[Input]:
         program = self.export(self.case)
@@ -204,5 +219,8 @@ class _Child:
         return listed
 
     def fallbacks(self) -> dict[str, list[str]]:
-        operators = settings.fallback_candidates(self.export(self.case))
+        operators = settings.fallback_candidates(self.export(self.case), self.case.setup.backward)
         return {op: settings.fallback_statements(op) for op in operators}
+
+    def passes(self) -> list[str]:
+        return settings.pass_names()

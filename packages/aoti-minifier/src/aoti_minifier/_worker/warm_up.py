@@ -23,7 +23,7 @@ class _Inherited:
 
     threads: int = field(default_factory=torch.get_num_threads)
     runtimes: Path = field(default_factory=fast_build.runtime_cache)
-    warm: bool = False
+    warm: set[str] = field(default_factory=set)
 
 
 inherited = _Inherited()
@@ -35,16 +35,18 @@ def prepare(job: Job, scratch: Path) -> None:
     # A child hangs in its first parallel loop if its parent has ever run one.
     torch.set_num_threads(1)
     loading.import_modules(job.case.setup)
-    if job.task != "query" or inherited.warm:
+    kind = "aoti" if job.case.setup.target == "aoti" else "jit"
+    if job.task != "query" or kind in inherited.warm:
         return
-    inherited.warm = True
+    inherited.warm.add(kind)
     try:
         pick_vec_isa()  # its probes are kept in the user's own cache
         with contextlib.ExitStack() as stack:
             stack.callback(
                 os.environ.update, TORCHINDUCTOR_CACHE_DIR=str(inherited.runtimes.parent)
             )
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "cache")
+            if kind == "aoti" or not job.follows_run:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "cache")
             _warm_up(job, scratch)
     except Exception as error:
         report = harness.describe(error, "compile")
@@ -58,14 +60,14 @@ def prepare(job: Job, scratch: Path) -> None:
 def _warm_up(job: Job, scratch: Path) -> None:
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Softmax(1))
     program = torch.export.export(model, (torch.ones(2, 2),))
-    compiler = harness.COMPILERS[job.case.setup.target]
+    target = "aoti" if job.case.setup.target == "aoti" else "inductor"
     build = fast_build.FastBuild(inherited.runtimes, scratch, lambda **event: None, until="runtime")
     with (
         torch.no_grad(),
         contextlib.suppress(fast_build.StagePassed),
         contextlib.ExitStack() as stack,
     ):
-        if job.case.setup.target == "aoti":
+        if target == "aoti":
             stack.enter_context(build.installed())
-        compiler(program, {}, str(scratch), lambda stage: None)(torch.ones(2, 2))
+        harness.compile_for(target, program, {}, str(scratch))(torch.ones(2, 2))
     torch._dynamo.reset()

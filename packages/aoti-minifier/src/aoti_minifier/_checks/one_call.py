@@ -1,0 +1,82 @@
+"""Checks one call of a function, with nothing in torch patched."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
+
+from .._case.records import difference
+from .._case.watching import Fault, Log, Spot, Watch
+from .._torch import calls
+from .._torch.control_flow import AS_PYTHON, rewritten
+from . import graphs, places
+from .compare import undisturbed
+from .session import Session
+
+
+def check_call(given: Any, args: Any, kwargs: Any) -> tuple[Log, int]:
+    """The log, and how many calls were compared for Dynamo's tracing. Raises what eager raises."""
+    function, backend, options = _uncompiled(given)
+    session, place = Session(Watch()), places.callable_place(function)
+
+    def recorded(compiler: Callable[..., Any] | None) -> tuple[dict[str, Any], Any]:
+        own, own_args, own_kwargs = _copied((function, args, kwargs))
+        run = torch.compile(own, backend=compiler, **options) if compiler else own
+        calls.seed_all()
+        return calls.record(own, run, own_args, own_kwargs)
+
+    def checking(module: Any, inputs: Any) -> Any:
+        return graphs.checked(session, backend, backend, module, inputs, place, False)
+
+    # Each call adds entries to the function's cache, under backends that nothing else uses.
+    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    with undisturbed(), torch._dynamo.config.patch(limits):
+        eager, result = recorded(None)
+        if "error" in eager:
+            raise result
+        traced, _ = recorded(lambda module, inputs: rewritten(module, AS_PYTHON).forward)
+        message = difference(eager, traced, torch._C._is_any_autocast_enabled())
+        if varies := bool(message and difference(eager, recorded(None)[0])):
+            session.gap(f"Dynamo's tracing of {place}", "its results vary in eager mode too")
+        elif message:
+            kind: Any = "compile" if "error" in traced else "accuracy"
+            fault = Fault(spot=Spot(place, 0, 1), kind=kind, message=message, compiler="Dynamo")
+            session.report(fault)
+        if not session.log.faults:
+            compiled, result = recorded(checking)
+            if "error" in compiled and not session.log.faults:
+                raise result
+    return session.log, int(not varies)
+
+
+def _uncompiled(given: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """The function, its backend, and the other arguments of `torch.compile`."""
+    function, wrapper = given, getattr(given, "_compiled_call_impl", None) or given
+    if isinstance(given, OptimizedModule):
+        function, context = given._orig_mod, given.dynamo_ctx
+    elif inspect.isfunction(wrapper) and hasattr(wrapper, "get_compiler_config"):
+        context = inspect.getclosurevars(wrapper).nonlocals["self"]
+        function = wrapper._torchdynamo_orig_callable if wrapper is given else given  # type: ignore[attr-defined]
+    elif callable(given):
+        return given, torch._TorchCompileInductorWrapper(None, None, None), {}
+    else:
+        raise TypeError(f"expected a function or a module, not a {type(given).__name__}")
+    options = {"fullgraph": context.fullgraph, "dynamic": context._dynamic}
+    return function, innermost_backend(context.callback), options
+
+
+def _copied(call: Any) -> Any:
+    """A deep copy, also of tensors that are no leaves."""
+    copies = {}
+    for value in calls.surroundings(*call).values():
+        if getattr(value, "grad_fn", None) is not None:
+            with suppress(RuntimeError):
+                copies[id(value)] = value.detach().clone().requires_grad_().clone()
+    return copy.deepcopy(call, copies)

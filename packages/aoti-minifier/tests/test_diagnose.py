@@ -1,0 +1,189 @@
+"""`diagnose` and `watch` on whole programs."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+MANUAL = (TESTS.parent / "README.md").read_text()
+TRAINING = """
+    import sys, torch, faulty_backends
+    from torch import nn
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x.tanh() * x
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.last = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)
+            self.gate = Gate()
+
+        def forward(self, x):
+            x = nn.functional.dropout(self.norm(self.first(x)), 0.2)
+            return self.last(self.gate(x))
+
+    def main(backend, steps):
+        torch.manual_seed(0)
+        model = Net()
+        step = torch.compile(model, backend=getattr(faulty_backends, backend, backend))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for number in range(int(steps)):
+            optimizer.zero_grad()
+            loss = step(torch.randn(6 + 2 * (number > 0) + 3 * (number == 5), 4)).square().mean()
+            loss.backward()
+            optimizer.step()
+            print([x.item().hex() for x in (loss, model.norm.running_var.sum(), torch.rand(1))])
+
+    if __name__ == "__main__":
+        main(*sys.argv[1:])
+"""
+
+
+def write(cli, text, name="train.py"):
+    shutil.copy(TESTS / "faulty_backends.py", cli.cwd)
+    (cli.cwd / name).write_text(textwrap.dedent(text))
+
+
+def python(cli, *arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cli.cwd, capture_output=True, text=True)
+
+
+def diagnosis(cli):
+    return json.loads((cli.cwd / "out/diagnosis.json").read_text())
+
+
+def pasted(cli, finding):
+    script = finding["workaround"] + (cli.cwd / "train.py").read_text()
+    (cli.cwd / "fixed.py").write_text(script)
+    return "fixed.py"
+
+
+def moved_repro(cli, finding):
+    repro = cli.cwd / "out" / finding["repro"]
+    return python(cli, Path(shutil.copytree(repro.parent, cli.cwd / "moved"), repro.name))
+
+
+def test_the_manuals_example(cli):
+    blocks = [re.search(rf"```{name}\n(.*?)```", MANUAL, re.DOTALL)[1] for name in ("python", "sh")]
+    write(cli, blocks[0])
+    command = shlex.split(blocks[1])[1:]
+    printed = cli(*command, code=1).out
+    [finding] = diagnosis(cli)["findings"]
+    assert (finding["kind"], finding["ops"]) == ("accuracy", ["aten.relu.default"])
+    assert finding["stage"] == "Inductor lowering"
+    assert finding["workaround"] in printed
+    assert re.search(r"runs at [\d.]+ times eager's speed", printed)
+    assert not cli.processes()
+    # The same command only says it again, and another program's needs --force.
+    assert printed.endswith(cli(*command, code=1).out)
+    assert "--force" in cli(*command, "--more", code=2).err
+
+
+def test_a_healthy_job_runs_to_the_bit_as_it_did_and_is_stopped(cli):
+    write(cli, TRAINING)
+    plain = python(cli, "train.py", "aot_eager", 8).stdout
+    done = cli("diagnose", "-o", "out", "--max-calls", 7, "-m", "train", "aot_eager", 10**9)
+    assert done.out.startswith(plain + "No fault was found")
+    assert "Not checked: what follows 7 calls" in done.out
+    found = diagnosis(cli)
+    # The first graph's one call, and of the second its calls 1, 2 and 4 and a new shape.
+    assert (found["checked_calls"], found["traced_calls"], found["findings"]) == (5, 8, [])
+    assert not cli.processes()
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_behind_dropout_and_a_spent_budget(cli):
+    write(cli, TRAINING)
+    command = "diagnose", "-o", "out", "train.py", "wrong_gradient", 3
+    assert "budget is spent" in cli(command[0], "--budget", 0.5, *command[1:], code=2).out
+    process = cli.start(*command)
+    cli.wait_for((cli.cwd / "out/finding-1/case.json").exists)
+    process.terminate()
+    process.communicate()
+    resumed = cli(*command, code=1)
+    assert "resuming from the checkpoint" in resumed.err
+    [finding] = diagnosis(cli)["findings"]
+    assert (finding["stage"], finding["ops"]) == ("backend wrong_gradient", ["aten.tanh.default"])
+    assert finding["effect"] == "leave Gate.forward uncompiled"
+    assert "the gradient of input 0" in moved_repro(cli, finding).stdout
+    fixed = python(cli, pasted(cli, finding), "wrong_gradient", 3).stdout
+    assert fixed == python(cli, "train.py", "aot_eager", 3).stdout
+
+
+@pytest.mark.slow
+def test_a_crash(cli):
+    write(cli, TRAINING)
+    cli("diagnose", "-o", "out", "train.py", "crashing", 2, code=1)
+    [finding] = diagnosis(cli)["findings"]
+    assert (finding["kind"], finding["ops"]) == ("crash", ["aten.tanh.default"])
+    assert python(cli, pasted(cli, finding), "crashing", 2).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_fault_of_tracing_gives_the_function_and_the_value(cli):
+    script = """
+        import torch
+
+        class Meter:
+            def add(self, x):
+                if not torch.compiler.is_compiling():  # stands for a write that Dynamo loses
+                    seen.append(x.sum())
+
+        seen, meter = [], Meter()
+
+        @torch.compile(backend="eager")
+        def step(x):
+            meter.add(x)
+            return x.sin()
+
+        step(torch.randn(3))
+        print(len(seen))
+    """
+    write(cli, script)
+    cli("diagnose", "-o", "out", "train.py", code=1)
+    [finding] = diagnosis(cli)["findings"]
+    assert (finding["stage"], finding["message"]) == ("Dynamo", "len(seen) is 0, not 1")
+    again = moved_repro(cli, finding)
+    assert (again.returncode, "len(seen) is 0" in again.stdout) == (1, True), again.stderr
+    assert python(cli, pasted(cli, finding)).stdout == "1\n"
+
+
+@pytest.mark.slow
+def test_watch_follows_ranks_and_keeps_the_sizes_of_a_later_call(cli):
+    script = """
+        import os, torch, faulty_backends
+
+        torch.distributed.init_process_group("gloo")
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        step = torch.compile(model, backend=faulty_backends.wrong_when_odd, dynamic=True)
+        for rows in (6, 8 + int(os.environ["RANK"])):
+            step(torch.randn(rows, 4)).sum().backward()
+        torch.distributed.destroy_process_group()
+    """
+    write(cli, script)
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "train.py"
+    watched = cli("watch", "--repro-level", 4, "-o", "cases", *torchrun, code=1)
+    assert "4 of 4 calls with gradients" in watched.err
+    [repro] = cli.cwd.glob("cases/*/repro.py")
+    assert "new_zeros([6, 4])" in repro.read_text()
+    assert "accuracy failure" in python(cli, repro).stdout
+
+
+def test_a_program_that_compiles_nothing_or_fails_by_itself_is_no_pass(cli):
+    write(cli, "raise SystemExit(7)")
+    printed = cli("diagnose", "-o", "out", "train.py", code=2).out
+    assert "Nothing was checked" in printed
+    assert "ends with code 7" in printed
+    assert "does not exist" in cli("diagnose", "-o", "out", "missing.py", code=2).err
+    assert "other files" in cli("diagnose", "-o", ".", "train.py", code=2).err
