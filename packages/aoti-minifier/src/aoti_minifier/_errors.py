@@ -11,5 +11,9 @@ class MinifierError(RuntimeError):
     """An internal error of the minifier, or a program that it cannot shrink."""
 
 
+class IrreducibleError(MinifierError):
+    """The program fails, and is saved whole."""
+
+
 class BudgetSpentError(Exception):
     """Unwinds the search when its time is up. Never reaches the user."""

@@ -79,6 +79,14 @@ class Tensor(Struct, frozen=True, tag=True, omit_defaults=True):
         return math.prod(self.shape)
 
     @property
+    def traced_shape(self) -> tuple[int, ...]:
+        """Static dimensions follow `shape` as that shrinks."""
+        if not (self.traced and self.symbols):
+            return self.shape
+        sizes = zip(self.symbols, self.traced, self.shape, strict=True)
+        return tuple(traced if symbol else size for symbol, traced, size in sizes)
+
+    @property
     def recorded(self) -> bool:
         return bool(self.literal or self.file)
 

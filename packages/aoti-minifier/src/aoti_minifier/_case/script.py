@@ -186,8 +186,8 @@ def _module(graph: Graph, strict: bool, observed: bool) -> list[str]:
             "}",
         ]
         options += ", dynamic_shapes=dynamic"
-    if any(t.traced not in ((), t.shape) for t in inputs.values()):
-        zeros = [f"{name}.new_zeros({list(t.traced or t.shape)})" for name, t in inputs.items()]
+    if any(t.traced_shape != t.shape for t in inputs.values()):
+        zeros = [f"{name}.new_zeros({list(t.traced_shape)})" for name, t in inputs.items()]
         export += [
             "# It is compiled for other sizes than it runs with.",
             f"{_tuple(list(inputs))} = given = inputs()",

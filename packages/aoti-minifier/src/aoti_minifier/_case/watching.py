@@ -43,6 +43,7 @@ class Watch(Struct, frozen=True, kw_only=True):
     cases: str = ""  # the folder in which cases are saved, if any are
     diagnosing: bool = False  # print nothing, mark every call for a crash, and time the graphs
     max_calls: int = 0  # ask to be stopped once a graph has been called this often
+    timeout: float = 0  # the seconds after which a marked compile or call counts as hanging
     parent: int = field(default_factory=os.getpid)
     save_before: list[Spot] = []  # where an earlier run died
     save_call: str = ""  # the key of a recorded call to save, with those before it
@@ -63,6 +64,14 @@ class Fault(Struct, frozen=True, kw_only=True):
     ops: list[str] = []  # of a function that Dynamo traced wrongly
 
 
+class Timing(Struct, frozen=True):
+    """The seconds of one call."""
+
+    eager: float
+    compiled: float
+    busy: bool  # other processes took cores that it needed
+
+
 class Checked(Struct):
     """What was checked of one graph or package."""
 
@@ -73,7 +82,7 @@ class Checked(Struct):
     gradients: bool = False
     random: bool = False  # it was checked with fixed draws in place of random operators
     rounding: str = ""  # a result that is past the tolerance, but within what rounding can do
-    seconds: tuple[float, float] | None = None  # of one call: in eager mode, and compiled
+    timing: Timing | None = None
 
 
 class Log(Struct):

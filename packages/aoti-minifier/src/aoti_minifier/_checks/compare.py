@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,12 +14,12 @@ import torch
 from torch import fx
 
 from .._case.failure import Kind
+from .._case.watching import Timing
 from .._torch import harness
 from .._torch.eager import Slot, generator_states
 from .._torch.judge import Judge, Mismatch, excess_of
 from .._torch.training import Step, joint_program, keeping_modes, without_autocast
-
-TIMED_SECONDS, MOST_TIMED = 0.3, 30
+from .timing import quickest
 
 
 class RandomError(Exception):
@@ -115,27 +114,12 @@ class Comparison:
         subject = f"the gradient of {name}" if mismatch.role == "gradient" else f"afterwards {name}"
         return f"{subject} {mismatch.message}"
 
-    def seconds(self, inputs: Sequence[Any]) -> tuple[float, float]:
+    def timing(self, inputs: Sequence[Any]) -> Timing:
         cotangents = Step(inputs).run(self.eager).cotangents
         return quickest(
             lambda: partial(Step(inputs, cotangents).run, self.eager),
             lambda: partial(Step(inputs, cotangents).run, self.compiled),
         )
-
-
-def quickest(*makers: Callable[[], Callable[[], object]]) -> tuple[float, float]:
-    """The least seconds of two kinds of call, which take turns. Making a call is not timed."""
-    best, end = [float("inf")] * 2, time.perf_counter() + TIMED_SECONDS
-    for turn in range(MOST_TIMED):
-        for index, make in enumerate(makers):
-            call, start = make(), time.perf_counter()
-            call()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            best[index] = min(best[index], time.perf_counter() - start)
-        if turn and time.perf_counter() > end:
-            break
-    return best[0], best[1]
 
 
 def error_difference(error: Exception, stage: str, in_backward: bool = False) -> Difference:

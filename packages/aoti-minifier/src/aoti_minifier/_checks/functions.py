@@ -27,7 +27,7 @@ from .._torch import calls
 from .._torch.control_flow import AS_PYTHON, rewritten
 from .._torch.eager import generator_states
 from . import places
-from .graphs import is_torchs_own
+from .graphs import is_eager_call, is_torchs_own
 from .session import Session
 
 _REPRO = f"""\
@@ -92,7 +92,7 @@ def run_graph_eagerly(
     session: Session, original: Any, output: Any, module: fx.GraphModule, inputs: Any
 ) -> Any:
     """In place of `OutputGraph.call_user_compiler`."""
-    if output.export or is_torchs_own(output.root_tx.f_code.co_filename):
+    if output.export or is_eager_call(output):
         return original(output, module, inputs)
     if getattr(_inside, "ops", None) is not None:
         nodes = (node for node in module.graph.nodes if node.op.startswith("call"))

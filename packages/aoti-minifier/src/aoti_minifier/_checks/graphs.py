@@ -35,12 +35,17 @@ def is_torchs_own(file: str) -> bool:
     return bool(re.search(r"/torch/(_higher_order_ops|nn/attention)/", file))
 
 
+def is_eager_call(output: Any) -> bool:
+    own = is_torchs_own(output.root_tx.f_code.co_filename)
+    return own and not cases.Backend(output.compiler_fn).is_inductor
+
+
 def compile_graph(
     session: Session, original: Any, output: Any, module: fx.GraphModule, inputs: Sequence[Any]
 ) -> Any:
     """In place of `OutputGraph.call_user_compiler`."""
     place = places.frame_place(output.root_tx.f_code, output.root_tx.f_locals)
-    if output.export or is_torchs_own(place.file):
+    if output.export or is_eager_call(output):
         return original(output, module, inputs)
     compile_it, fullgraph = partial(original, output), bool(output.root_tx.one_graph)
     return checked(session, compile_it, output.compiler_fn, module, inputs, place, fullgraph)
@@ -141,8 +146,8 @@ class WatchedGraph:
                 entry.checked += options.level == ACCURACY
                 entry.gradients, entry.rounding = comparison.gradients, comparison.rounding
                 runs = found is None or found.kind == "accuracy"
-                if options.diagnosing and runs and not entry.seconds:
-                    entry.seconds = self.comparison.seconds(inputs)
+                if options.diagnosing and runs and not entry.timing:
+                    entry.timing = self.comparison.timing(inputs)
                 if found:
                     self.checking = False
                     self.session.report(self._fault(found.kind, found.message), savers(found))

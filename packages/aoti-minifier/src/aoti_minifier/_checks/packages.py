@@ -8,6 +8,7 @@ import hashlib
 import io
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -29,9 +30,10 @@ from .._output.folder import write_case
 from .._torch import calls
 from .._torch import package as torch_package
 from . import cases, functions, places
-from .compare import error_difference, quickest, undisturbed
+from .compare import error_difference, undisturbed
 from .schedule import Schedule
 from .session import Savers, Session
+from .timing import quickest
 
 _compiled: dict[str, WatchedPackage] = {}  # by the checksum of the package
 _loaded: weakref.WeakKeyDictionary[Any, WatchedPackage] = weakref.WeakKeyDictionary()
@@ -96,15 +98,16 @@ def load_package(session: Session, original: Any, path: Any, *args: Any, **optio
     loaded = original(path, *args, **options)
     if package := _compiled.get(_checksum(path)):
         _loaded[loaded] = package
-    else:
-        session.gap(f"the package {path}", "this process did not compile it, so it has no program")
     return loaded
 
 
 def call(session: Session, original: Any, loaded: Any, *args: Any, **kwargs: Any) -> Any:
     """In place of a loaded package's `__call__`."""
     run = partial(original, loaded, *args, **kwargs)
-    return _loaded[loaded].call(run, args, kwargs) if loaded in _loaded else run()
+    if loaded in _loaded:
+        return _loaded[loaded].call(run, args, kwargs)
+    session.gap("a loaded package", "this process did not compile it, so its program is unknown")
+    return run()
 
 
 class WatchedPackage:
@@ -117,6 +120,7 @@ class WatchedPackage:
         self.place = places.graph_place(program.graph_module, Place("", "an exported program"))
         self.entry, self.number = session.add(self.place, "aoti")
         self.schedule, self.checking = Schedule(), True
+        self.kept = KeptProgram(program, settings)
         self.weights = self._weight_sums()
         self.folder = tempfile.TemporaryDirectory(dir=session.run, ignore_cleanup_errors=True)
         self.path = Path(self.folder.name, "model.pt2")
@@ -177,7 +181,7 @@ class WatchedPackage:
             self.session.gap(self.place, report.message)
             return
         self.entry.checked += accuracy
-        if self.session.options.diagnosing and not self.entry.seconds:
+        if self.session.options.diagnosing and not self.entry.timing:
             self._time(program)
         if report and report.kind == "accuracy":
             self._report("accuracy", report.message, program)
@@ -194,7 +198,7 @@ class WatchedPackage:
                 own_args, own_kwargs = copy.deepcopy((args, kwargs))
                 return partial(run, *own_args, **own_kwargs)
 
-            self.entry.seconds = quickest(*(partial(prepare, run) for run in runs))
+            self.entry.timing = quickest(*(partial(prepare, run) for run in runs))
 
     def _module(self, program: ExportedProgram) -> Any:
         """With buffers of its own."""
@@ -240,15 +244,33 @@ class WatchedPackage:
         return Fault(spot=self.spot(), kind=kind, message=message, compiler="aoti")
 
     def _savers(self, program: ExportedProgram) -> Savers:
-        return [("aoti", partial(save_program, program, self.settings))]
+        return [("aoti", partial(self.kept.save, inputs=program.example_inputs))]
 
 
-def save_program(program: ExportedProgram, settings: dict[str, Any], folder: Path) -> None:
-    imports = cases.modules_to_import(program, required=False)
-    with open_source(program, settings=settings, imports=imports) as source:
-        store = next(iter(source.files.values())).parent
-        case: Case = source.case.with_setup(threads=torch.get_num_threads())
-        write_case(folder, Saved(case=case), store)
+class KeptProgram:
+    """Saves a program as it was before its compile, which can make dynamic sizes static."""
+
+    def __init__(self, program: ExportedProgram, settings: dict[str, Any]) -> None:
+        self.program, self.settings = program, settings
+        self._file = None
+        if program.range_constraints:
+            # If this fails, so does the saving, which says why.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                file = tempfile.TemporaryFile()  # noqa: SIM115
+                torch.export.save(program, file)
+                self._file = file
+
+    def save(self, folder: Path, inputs: Any = None) -> None:
+        program = copy.copy(self.program)
+        if self._file:
+            self._file.seek(0)
+            program = torch.export.load(self._file)
+        program._example_inputs = inputs or self.program.example_inputs
+        imports = cases.modules_to_import(self.program, required=False)
+        with open_source(program, settings=self.settings, imports=imports) as source:
+            store = next(iter(source.files.values())).parent
+            case: Case = source.case.with_setup(threads=torch.get_num_threads())
+            write_case(folder, Saved(case=case), store)
 
 
 def _content(package: Any) -> bytes:

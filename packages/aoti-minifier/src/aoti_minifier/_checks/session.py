@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -99,7 +100,7 @@ class Session:
         cases, reason = [], ""
         for kind, save in savers if self.options.cases else ():
             try:
-                with self.pausing():
+                with self.pausing(), warnings.catch_warnings(action="ignore"):
                     cases.append(save_numbered(Path(self.options.cases), kind, save))
             except Exception as error:
                 reason = reason or error_line(error)

@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +38,7 @@ def compile_and_package(
     4. also compare the results with eager, and raise `AssertionError` if they are wrong. A
        difference that is taken for rounding, or that could not be checked, is printed.
     """
-    from .._checks.packages import save_program
+    from .._checks.packages import KeptProgram
     from .._torch import package as torch_package
 
     check_level(repro_level)
@@ -54,9 +53,7 @@ def compile_and_package(
 
     if not torch_package.is_program(exported_program):
         return compile_it()  # torch says what is wrong with it
-    with _saved_on_failure(
-        Path(out), partial(save_program, exported_program, settings), repro_level
-    ):
+    with _saved_on_failure(Path(out), KeptProgram(exported_program, settings).save, repro_level):
         package = compile_it()
         if not torch_package.is_loadable(settings):
             if repro_level == ACCURACY:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .._case.diagnosis import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Diagnosis, Finding
-from .._case.failure import signature
+from .._case.failure import Kind, signature
 from .._case.limits import read_json
 from .._case.records import difference
 from .._case.watching import CALLS_AFTER_FAULT, Checked, Fault, RecordedCall, Spot, Watch
@@ -129,10 +129,13 @@ class _Diagnoser:
         text = msgspec.json.format(msgspec.json.encode(self.state))
         write_atomic(self.out / DIAGNOSIS_FILE, text + b"\n")
 
+    def watch(self, **options: Any) -> Watch:
+        return Watch(diagnosing=True, cases=str(self.out / CASES), timeout=self.timeout, **options)
+
     def again(self, name: str, workaround: str = "", **options: Any) -> Run:
         """Run the program once more, for not much longer than it first took."""
         left, limit = self.deadline - time.monotonic(), 120 + 10 * self.state.seconds
-        watch = Watch(diagnosing=True, cases=str(self.out / CASES), **options)
+        watch = self.watch(**options)
         (self.out / OUTPUT).mkdir(exist_ok=True)
         output = self.out / OUTPUT / f"{name}.txt"
         with self.progress.live(lambda: "running the program again"):
@@ -144,7 +147,7 @@ class _Diagnoser:
     def check_graphs(self) -> None:
         """The one run whose output the user sees."""
         state = self.state
-        watch = Watch(diagnosing=True, cases=str(self.out / CASES), max_calls=self.max_calls)
+        watch = self.watch(max_calls=self.max_calls)
         # The other half of a budget is for the findings.
         run = run_until_enough(state.command, watch, (self.deadline - time.monotonic()) / 2, None)
         state.checked, state.not_checked = run.graphs, run.gaps
@@ -155,7 +158,7 @@ class _Diagnoser:
                 f"{spot.place}, which was not yet compiled" for spot in run.died_in
             ]
             raise BudgetSpentError
-        if run.exit_code is None:
+        if run.exit_code is None and not run.hung:
             calls = counted(max(graph.calls for graph in run.graphs), "call")
             reason = "half of the budget was spent" if run.timed_out else "that is enough"
             state.not_checked.append(
@@ -169,17 +172,21 @@ class _Diagnoser:
                 if run.exit_code or (f.compiler, f.kind) != ("export", "compile")
             ]
         )
-        if run.exit_code and run.died_in:
-            self.progress.say("the program died in compiled code; running it again to save that")
-            death = signal_name(-run.exit_code) if run.exit_code < 0 else "a crash"
-            saved = self.again("crash", save_before=run.died_in).faults
-            self.add(
-                [
-                    replace(f, message=f"the process dies of {death}")
-                    for f in saved
-                    if f.kind == "crash"
-                ]
-            )
+        if run.died_in and (run.exit_code or run.hung):
+            self._save_death(run)
+
+    def _save_death(self, run: Run) -> None:
+        self.progress.say("the program ended in compiled code; running it again to save that")
+        death = signal_name(-code) if (code := run.exit_code or 0) < 0 else "a crash"
+        kind: Kind = "timeout" if run.hung else "crash"
+        message = f"no end after {self.timeout:g} s" if run.hung else f"the process dies of {death}"
+        saved = [
+            f for f in self.again("crash", save_before=run.died_in).faults if f.kind == "crash"
+        ]
+        self.add([replace(fault, kind=kind, message=message) for fault in saved])
+        if not saved:
+            place = run.died_in[0].place
+            self.state.not_checked.append(f"{place}, where the first run ended: {message}")
 
     def check_tracing(self) -> None:
         """Compare a run in eager mode with one in which Dynamo traces, but nothing is compiled."""
@@ -285,13 +292,15 @@ class _Diagnoser:
             self.add(hidden, behind=code)
             before = _speedup(state.checked, fault.spot)
             finding.speedup = before, 1.0 if remedy.uncompiles else _speedup(run.graphs, fault.spot)
+            if any(graph.timing and graph.timing.busy for graph in state.checked + run.graphs):
+                finding.notes.append("the machine was busy, so the speeds below may be far off")
         return verified
 
     def _ran_well(self, run: Run, remedy: Remedy) -> bool:
         """Whether it was checked as before, and ended as well as its other faults let it."""
         if run.exit_code and (run.died_in or not (run.faults or self.state.fails_in_eager)):
             return False
-        if set(run.gaps) - set(self.state.not_checked):
+        if run.hung or set(run.gaps) - set(self.state.not_checked):
             return False
         # With nothing left to compile, no call counts towards stopping it.
         return remedy.uncompiles or (not run.timed_out and any(g.checked for g in run.graphs))
@@ -317,5 +326,5 @@ def _compared(
 
 
 def _speedup(graphs: Sequence[Checked], spot: Spot) -> float | None:
-    times = [graph.seconds for graph in graphs if graph.seconds and graph.place == spot.place]
-    return round(sum(t[0] for t in times) / sum(t[1] for t in times), 2) if times else None
+    times = [graph.timing for graph in graphs if graph.timing and graph.place == spot.place]
+    return round(sum(t.eager for t in times) / sum(t.compiled for t in times), 2) if times else None

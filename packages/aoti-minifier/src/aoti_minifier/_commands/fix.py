@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._case.case import Case, Setup
 from .._case.diagnosis import Finding
+from .._case.failure import Failure, Kind
 from .._case.formats import CASE_FILE, Result, read_saved
 from .._case.graph import walk
 from .._case.watching import Fault
-from .._errors import BudgetSpentError, InputError, MinifierError
+from .._errors import BudgetSpentError, InputError, IrreducibleError, MinifierError
 from .._input.imports import is_importable_script
 from .._input.open import Source, open_source
 from .._output.folder import REPRO, read_result
@@ -68,15 +70,22 @@ class Fix:
                 ) as runner,
             ):
                 result = self._minify(source, runner)
-                if result.failure is None:
+                if result.status == "budget_spent" and result.failure is None:
+                    raise BudgetSpentError
+                if not _is_alike(result.failure, finding.kind):
+                    shutil.rmtree(self.folder)
                     return False
                 finding.ops, finding.done = result.ops, "minified"
                 finding.repro = str((self.folder / REPRO).relative_to(self.out))
-                finding.notes = [f"another failure: {v}" for v in result.other_failures.values()]
+                others = (
+                    f"another failure, in {self.folder.name}/{k}: {v}"
+                    for k, v in result.other_failures.items()
+                )
+                finding.notes = list(dict.fromkeys([*finding.notes, *others]))
                 self.save()
                 if result.status == "budget_spent":
                     raise BudgetSpentError
-                if result.status != "minified":
+                if result.status == "unrepeatable":
                     finding.notes.append("the repro does not fail every time")
                 self._from_repro(runner)
         except (InputError, MinifierError) as error:
@@ -103,7 +112,11 @@ class Fix:
             source, self.folder, runner, self.progress, SearchOptions(), time.monotonic()
         )
         with self.progress.live(search.status):
-            return search.run(earlier)
+            try:
+                return search.run(earlier)
+            except IrreducibleError as error:
+                self.finding.notes.append(str(error))
+                return read_result(self.folder) or Result(status="unfinished", failure=None)
 
     def _from_repro(self, runner: QueryRunner) -> None:
         with open_source(self.folder) as small:
@@ -129,6 +142,11 @@ class Fix:
             if self.verify(self.finding, remedy, code):
                 self.finding.workaround, self.finding.effect = code, remedy.description
                 return
+
+
+def _is_alike(failure: Failure | None, kind: Kind) -> bool:
+    """An error may come in another stage from a graph alone, but a wrong result is no error."""
+    return failure is not None and (failure.kind == "accuracy") == (kind == "accuracy")
 
 
 def _for_tracing(fault: Fault) -> Iterator[Remedy]:

@@ -20,7 +20,8 @@ from .imports import module_name, with_imports
 
 # Settings and variables that say where files go or what is logged, and those that torch adds.
 _IGNORED_SETTINGS = re.compile(
-    r"trace\.|compile_threads|aot_inductor\.(package$|output_path|serialized_|dump_aoti|repro_level)"
+    r"trace\.|compile_threads"
+    r"|aot_inductor\.(package$|output_path|serialized_|dump_aoti|repro_level|metadata)"
 )
 _VARIABLES = re.compile(r"(TORCHINDUCTOR|INDUCTOR|AOT_INDUCTOR|AOTINDUCTOR|AOTI)_|ATEN_CPU_CAP")
 _IGNORED_VARIABLES = re.compile(r".*(_DIR|COMPILE_THREADS|REPRO_LEVEL|PROVENANCE)$|AOTI_MINIFIER")

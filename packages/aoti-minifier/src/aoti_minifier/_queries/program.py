@@ -39,6 +39,7 @@ class Run:
     exit_code: int | None  # negative for a signal, and None if it was stopped
     seconds: float = 0
     timed_out: bool = False
+    hung: bool = False  # in compiled code
     graphs: list[Checked] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
@@ -76,11 +77,14 @@ def run_until_enough(
         try:
             while (code := process.poll()) is None and time.monotonic() < end:
                 time.sleep(POLL_SECONDS)
+                if options.timeout and _hangs(folder, options.timeout):
+                    run.hung = True
+                    break
                 if not enough and (enough := any(folder.glob("*.enough"))):
                     end = time.monotonic() + GRACE_SECONDS * (len([*folder.glob("*.log")]) > 1)
         finally:
             _kill(process)
-        run.exit_code, run.timed_out = code, code is None and not enough
+        run.exit_code, run.timed_out = code, code is None and not (enough or run.hung)
         run.seconds = time.monotonic() - started
         return _collect(folder, run)
 
@@ -90,6 +94,11 @@ def _prepared(options: Watch) -> Iterator[tuple[Path, dict[str, str]]]:
     with tempfile.TemporaryDirectory(prefix="aoti-minifier-", ignore_cleanup_errors=True) as folder:
         Path(folder, OPTIONS_FILE).write_bytes(msgspec.json.encode(options))
         yield Path(folder), {RUN_VARIABLE: folder, "PYTHONPATH": python_path_with(_BOOT)}
+
+
+def _hangs(folder: Path, seconds: float) -> bool:
+    marks = (file.stat() for file in folder.glob("*.busy"))
+    return any(mark.st_size and mark.st_mtime < time.time() - seconds for mark in marks)
 
 
 def _kill(process: psutil.Popen) -> None:

@@ -11,7 +11,7 @@ from .._case.failure import Unsure
 from .._case.formats import Result, Saved, SearchState, Status
 from .._case.graph import Graph, walk
 from .._case.job import Build
-from .._errors import BudgetSpentError, MinifierError
+from .._errors import BudgetSpentError, IrreducibleError, MinifierError
 from .._input.open import Source
 from .._output.folder import REPRO
 from .._output.progress import Progress
@@ -191,7 +191,9 @@ class Search:
 
     def irreducible(self, reason: str) -> MinifierError:
         repro = self.out / REPRO
-        return MinifierError(f"cannot shrink this program, since {reason}; {repro} runs all of it")
+        return IrreducibleError(
+            f"cannot shrink this program, since {reason}; {repro} runs all of it"
+        )
 
     def confirm(self, oracle: Oracle) -> Result | None:
         """Write the final files, and see `repro.py` fail in a new process on a standard build."""

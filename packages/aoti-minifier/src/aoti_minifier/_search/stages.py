@@ -44,7 +44,7 @@ _PLAIN_CODE = remedies.setting(
 def earliest_target(runner: QueryRunner, case: Case, kind: Kind) -> Case:
     """The case with the simplest backend that fails too, in which it is then minified."""
     own = case.setup.target
-    if own == "aoti" or kind == "crash":
+    if own == "aoti" or kind in ("crash", "timeout"):
         return case
     for rung in list(RUNGS)[: 2 if own == "inductor" else 1]:
         simpler = case.with_setup(target=rung, backend="")

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -180,6 +181,8 @@ def attempt(
         try:
             enter("export")
             program = export()
+            if target == "aoti" and traced_inputs(program):
+                _check_sizes(program)
             if backward:
                 return _attempt_step(program, settings, target, enter, accuracy, grids)
             stack.enter_context(torch.no_grad())
@@ -193,6 +196,13 @@ def attempt(
             return assess(judge, results, settings, target, emit, isolate) if accuracy else None
         except Exception as error:
             return describe(error, stages[-1])
+
+
+def _check_sizes(program: ExportedProgram) -> None:
+    """A package owes nothing to sizes that its program rules out."""
+    inputs = pytree.tree_flatten_with_path(program.example_inputs)[0]
+    nodes = program.graph.find_nodes(op="placeholder")[-len(inputs) :]
+    _check_input_constraints_for_graph(nodes, inputs, program.range_constraints)
 
 
 def _attempt_step(
