@@ -57,7 +57,7 @@ def test_a_success_returns_the_package_and_leaves_no_case(mlp, tmp_path):
 
 def test_watch_saves_a_program_that_crashes(cli):
     script = """
-        import os, signal, sys, torch
+        import os, signal, sys, torch._inductor.compile_fx
         print(sys.argv[1:], flush=True)
         program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
         torch._inductor.compile_fx.compile_fx_aot = lambda *a, **k: os.kill(os.getpid(), 11)

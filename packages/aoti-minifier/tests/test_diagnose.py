@@ -97,7 +97,7 @@ def test_a_healthy_job_runs_to_the_bit_as_it_did_and_is_stopped(cli):
     assert "Not checked: what follows 7 calls" in done.out
     found = diagnosis(cli)
     # The first graph's one call, and of the second its calls 1, 2 and 4 and a new shape.
-    assert (found["checked_calls"], found["traced_calls"], found["findings"]) == (5, 8, [])
+    assert (found["checked_calls"], found["traced_calls"], found["findings"]) == (5, 7, [])
     assert not cli.processes()
 
 
@@ -164,8 +164,12 @@ def test_watch_follows_ranks_and_keeps_the_sizes_of_a_later_call(cli):
         import os, torch, faulty_backends
 
         torch.distributed.init_process_group("gloo")
-        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
-        model = torch.nn.parallel.DistributedDataParallel(layers)
+
+        class Layer(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).tanh()
+
+        model = torch.nn.parallel.DistributedDataParallel(Layer(4, 4))
         step = torch.compile(model, backend=faulty_backends.wrong_when_odd, dynamic=True)
         for rows in (6, 8 + int(os.environ["RANK"])):
             step(torch.randn(rows, 4)).sum().backward()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct, field
@@ -25,6 +27,12 @@ class Place(Struct, frozen=True):
     def __str__(self) -> str:
         name = self.file.rpartition("/")[2]
         return f"{self.function} ({name}:{self.line})" if name else self.function
+
+
+def shared_place(stacks: Iterable[list[Place]]) -> Place | None:
+    """The innermost function that all these stacks go through."""
+    levels = takewhile(lambda level: len(set(level)) == 1, zip(*stacks, strict=False))
+    return next(reversed([level[0] for level in levels]), None)
 
 
 class Spot(Struct, frozen=True):
@@ -57,6 +65,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     message: str
     compiler: str  # aoti, export, dynamo, or the name of a backend
     fullgraph: bool = False
+    root: Place | None = None  # the function whose frame was compiled, if that is not the spot's
     cases: list[str] = []  # folders, the most faithful first
     unsaved: str = ""  # why there is no case
     # For the `source` of each node of a case, the functions that it lies in, outermost first.

@@ -61,6 +61,8 @@ class Backend:
             self.function, "__name__", type(self.function).__name__
         )
         self._settings = settings.in_force() | (self.function.config if self.is_inductor else {})
+        recorded = self._settings.get("triton.cudagraphs") and torch.cuda.is_initialized()
+        self.replays = bool(recorded or re.search("npugraph|cudagraph", self.name))
         self._statements = settings.autograd_statements()
 
     def setup(self) -> Setup:

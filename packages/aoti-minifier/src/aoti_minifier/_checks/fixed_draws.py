@@ -46,6 +46,7 @@ class FixedDraws:
                 node.target, node.args = aten.clone.default, (start,)
             node.kwargs = {}
         self.module.recompile()
+        self.changed = bool(self._sites)
 
     def inputs(self, given: Sequence[Any]) -> list[Any]:
         """The program's inputs, and then a draw for each random operator."""

@@ -81,7 +81,7 @@ class WatchedGraph:
     ) -> None:
         self.session, self.backend = session, backend
         self.module = rewritten(module, {})  # a backend may change the graph that it is given
-        self.place = places.graph_place(self.module, place)
+        self.root, self.place = place, places.graph_place(self.module, place)
         self.entry, self.number = session.add(self.place, backend.name)
         nodes = self.module.graph.find_nodes(op="placeholder")
         self.comparison = Comparison(rewritten(module, AS_PYTHON), _missing, [*map(_name, nodes)])
@@ -131,32 +131,40 @@ class WatchedGraph:
             raise
 
     def _check(self, inputs: Sequence[Any]) -> None:
-        options, entry = self.session.options, self.entry
-        marked = partial(self.session.in_compiled_code, self.spot())
         try:
             with self.session.pausing(), undisturbed():
-                comparison = self.comparison
-                try:
-                    found = comparison.run(inputs, marked, accuracy=options.level == ACCURACY)
-                    savers = partial(self._savers, inputs)
-                except RandomError:
-                    self.twin = self.twin or _Twin(self, inputs)
-                    found, savers = self.twin.run(inputs)
-                    comparison, entry.random = self.twin.comparison, True
-                entry.checked += options.level == ACCURACY
-                entry.gradients, entry.rounding = comparison.gradients, comparison.rounding
-                runs = found is None or found.kind == "accuracy"
-                if options.diagnosing and runs and not entry.timing:
-                    entry.timing = self.comparison.timing(inputs)
+                found, savers = self._compare(inputs)
                 if found:
                     self.checking = False
-                    self.session.report(self._fault(found.kind, found.message), savers(found))
+                    self.session.report(self._fault(found.kind, found.message), savers)
         except RandomError:
             self.checking = False
             self.session.gap(self.place, "it draws random numbers that cannot be fixed")
         except Exception as error:
             self.session.gap(self.place, error)
         self.session.flush()
+
+    def _compare(self, inputs: Sequence[Any]) -> tuple[Difference | None, Savers]:
+        options, entry, comparison = self.session.options, self.entry, self.comparison
+        accuracy, found = options.level == ACCURACY, None
+        marked = partial(self.session.in_compiled_code, self.spot())
+        # More calls would change which of the program's own are recorded, and at which addresses.
+        if not self.backend.replays:
+            try:
+                found = comparison.run(inputs, marked, accuracy=accuracy)
+            except RandomError:
+                entry.random = True
+        savers, timed = self._savers(inputs, found), (comparison, inputs)
+        if accuracy and not found and (entry.random or self.backend.replays):
+            self.twin = self.twin or _Twin(self, inputs)
+            found, savers, given = self.twin.run(inputs)
+            comparison, entry.random = self.twin.comparison, entry.random or self.twin.draws.changed
+            timed = (comparison, given) if self.backend.replays else timed
+        entry.checked += accuracy
+        entry.gradients, entry.rounding = comparison.gradients, comparison.rounding
+        if options.diagnosing and not entry.timing and (not found or found.kind == "accuracy"):
+            entry.timing = timed[0].timing(timed[1])
+        return found, savers
 
     def _failed(self, error: Exception, stage: str, inputs: Sequence[Any]) -> None:
         """Report an error of the compiler or of compiled code, unless eager mode has one too."""
@@ -182,6 +190,7 @@ class WatchedGraph:
             message=message,
             compiler=self.backend.name,
             fullgraph=self.fullgraph,
+            root=self.root,
             stacks=places.stacks(self.module),
         )
 
@@ -198,7 +207,7 @@ class WatchedGraph:
 
 
 class _Twin:
-    """The graph with fixed draws, compiled by the same backend."""
+    """The graph compiled once more by the same backend, with fixed draws if it is random."""
 
     def __init__(self, graph: WatchedGraph, inputs: Sequence[Any]) -> None:
         self.backend = graph.backend
@@ -216,15 +225,18 @@ class _Twin:
         given = self.draws.inputs([*self.constants, *filter(torch.is_tensor, inputs)])
         return FlatProgram(self.draws.module, (tuple(given), {}))
 
-    def run(self, inputs: Sequence[Any]) -> tuple[Difference | None, Any]:
-        program = self._program(inputs)
+    def run(self, inputs: Sequence[Any]) -> tuple[Difference | None, Savers, list[Any]]:
+        """Also returns its own inputs."""
+        program, replays = self._program(inputs), self.backend.replays
         given = flat_inputs(program)
         found = self.comparison.run(given, nullcontext)
-        if found and found.kind != "accuracy":  # the program's own graph has just run
+        if replays and not found:  # a first call only records
+            found = self.comparison.run(given, nullcontext)
+        if found and found.kind != "accuracy" and not replays:  # the program's own has just run
             raise RuntimeError(f"its twin with fixed draws fails: {found.message}")
         forward = partial(cases.save_forward, program, self.backend)
         joint = partial(cases.save_joint, self.comparison.eager, given, self.backend)
-        return found, partial(_in_order, forward, joint, given, custom_backward=False)
+        return found, _in_order(forward, joint, given, found, custom_backward=False), given
 
 
 def _in_order(

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from .._case.watching import Place
+from .._case.watching import Place, shared_place
 from .._common.frames import Frame, parse_frames, user_frames
 from .._torch.control_flow import with_bodies
 from .._torch.from_fx import source_line
@@ -41,9 +41,7 @@ def callable_place(function: Any) -> Place:
 
 
 def graph_place(module: fx.GraphModule, default: Place) -> Place:
-    """The outermost function of the user's that the whole graph comes from."""
-    outermost = {stack[0] for stack in stacks(module).values() if stack}
-    return outermost.pop() if len(outermost) == 1 else default
+    return shared_place(filter(None, stacks(module).values())) or default
 
 
 def stacks(module: fx.GraphModule) -> dict[str, list[Place]]:

@@ -91,6 +91,7 @@ class _Diagnoser:
         self.state, self.out, self.max_calls = state, out, max_calls
         self.deadline, self.timeout = deadline, timeout
         self.progress = Progress(shown=True)
+        self.traced_calls = min(max_calls, TRACED_CALLS)
         self._eager: Run | None = None
 
     def run(self) -> None:
@@ -195,7 +196,10 @@ class _Diagnoser:
             self._explain_exit(state.exit_code)
             return
         self.progress.say("running the program in eager mode and as Dynamo traces it")
-        eager, traced = self.eager(), self.again("traced", mode="traced", max_calls=TRACED_CALLS)
+        eager, traced = (
+            self.eager(),
+            self.again("traced", mode="traced", max_calls=self.traced_calls),
+        )
         state.fails_in_eager = bool(eager.exit_code)
         state.traced_calls, wrong = _compared(eager.calls, traced.calls)
         if state.traced_calls < len(traced.calls) and not wrong:
@@ -208,11 +212,11 @@ class _Diagnoser:
         self._explain_exit(state.exit_code)
 
     def eager(self) -> Run:
-        self._eager = self._eager or self.again("eager", mode="eager", max_calls=TRACED_CALLS)
+        self._eager = self._eager or self.again("eager", mode="eager", max_calls=self.traced_calls)
         return self._eager
 
     def _confirm_tracing(self, eager: Run, call: RecordedCall, message: str) -> None:
-        second = self.again("eager", mode="eager", max_calls=TRACED_CALLS, save_call=call.key)
+        second = self.again("eager", mode="eager", max_calls=self.traced_calls, save_call=call.key)
         same = [other for other in second.calls if other.key == call.key]
         if not same or _compared(eager.calls, same)[1]:
             self.state.not_checked.append(
@@ -271,7 +275,7 @@ class _Diagnoser:
         """Run the program with this workaround, under the checks that found the fault."""
         state, fault = self.state, finding.fault
         if fault.compiler == "dynamo":
-            traced = self.again("traced", code, mode="traced", max_calls=TRACED_CALLS)
+            traced = self.again("traced", code, mode="traced", max_calls=self.traced_calls)
             compared, wrong = _compared(self.eager().calls, traced.calls)
             if wrong or not (compared or remedy.uncompiles):
                 return False

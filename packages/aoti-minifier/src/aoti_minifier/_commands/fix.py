@@ -14,7 +14,7 @@ from .._case.diagnosis import Finding
 from .._case.failure import Failure, Kind
 from .._case.formats import CASE_FILE, Result, read_saved
 from .._case.graph import walk
-from .._case.watching import Fault
+from .._case.watching import Fault, shared_place
 from .._errors import BudgetSpentError, InputError, IrreducibleError, MinifierError
 from .._input.imports import is_importable_script
 from .._input.open import Source, open_source
@@ -172,11 +172,9 @@ def _last_resorts(fault: Fault, repro: Case | None) -> Iterator[Remedy]:
         if graph
         else []
     )
-    stacks = [fault.stacks[line] for line in lines]
-    shared = [group[0] for group in zip(*stacks, strict=False) if len(set(group)) == 1]
-    for place in shared[-1:]:
+    if place := shared_place(fault.stacks[line] for line in lines):
         yield remedies.without_function(place, fault.fullgraph)
     code = (line.partition(": ")[2] for line in [*lines, *fault.stacks])
     if line := next(filter(None, code), ""):
         yield remedies.without_graphs(fault.spot.place, line)
-    yield remedies.without_compile(fault.spot.place)
+    yield remedies.without_compile(fault.root or fault.spot.place)

@@ -139,13 +139,15 @@ torch.export.export = _other_mode""",
 
 def without_function(place: Place, fullgraph: bool) -> Remedy:
     """The graph breaks around it, and what it calls is compiled apart."""
+    # The user may rename their own files, while a library's functions often share a name.
+    in_file = f" and code.co_filename.endswith({PurePath(place.file).name!r})"
+    in_file *= "-packages" in place.file
     code = f"""\
 from torch._dynamo import trace_rules
 
 def _skipping(function, *args, _check=trace_rules.check_verbose, **kwargs):
     code = function.get_code() if hasattr(function, "get_code") else function
-    name, file = getattr(code, "co_qualname", ""), getattr(code, "co_filename", "")
-    if name == {place.function!r} and file.endswith({PurePath(place.file).name!r}):
+    if getattr(code, "co_qualname", "") == {place.function!r}{in_file}:
         return trace_rules.SkipResult(True, "it is compiled wrongly")
     return _check(function, *args, **kwargs)
 
