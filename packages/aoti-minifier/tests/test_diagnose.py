@@ -191,3 +191,50 @@ def test_a_program_that_compiles_nothing_or_fails_by_itself_is_no_pass(cli):
     assert "ends with code 7" in printed
     assert "does not exist" in cli("diagnose", "-o", "out", "missing.py", code=2).err
     assert "other files" in cli("diagnose", "-o", ".", "train.py", code=2).err
+
+
+def test_watch_leaves_awkward_programs_as_they_are_and_checks_them(cli):
+    script = """
+        import torch, faulty_backends
+        from torch import nn
+        from torch.utils.checkpoint import checkpoint
+
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 2))
+        y = torch.compile(model, backend="aot_eager")(torch.randn(2**21, 4)[5:8])
+        y.sum().backward(retain_graph=True)
+        y.square().sum().backward()
+
+        optimizer = torch.optim.Adam(model.parameters())
+        step = torch.compile(optimizer.step, backend="aot_eager")
+        step(), step()
+
+        table = nn.Embedding(4, 8, max_norm=1.0)
+        torch.export.export(table, (torch.tensor([1]),))
+
+        def recomputed(x):
+            return x.tanh()
+
+        wrong = torch.compile(recomputed, backend=faulty_backends.wrong_gradient)
+        checkpoint(wrong, torch.randn(5, requires_grad=True), use_reentrant=True).sum().backward()
+        print([x.tolist() for x in (*model.parameters(), table.weight, torch.rand(1))])
+    """
+    write(cli, script)
+    watched = cli("watch", "--repro-level", 4, "-o", "cases", "train.py", code=1)
+    assert watched.out == python(cli, "train.py").stdout != ""
+    assert re.search(r"Checked: Sequential.forward.*1 of 1 call with gradients", watched.err)
+    assert re.search(r"Checked: .*adam.py.*2 of 2 calls", watched.err), watched.err
+    assert re.search(r"accuracy failure in recomputed .*the gradient of x", watched.err)
+
+
+@pytest.mark.slow
+def test_a_script_that_cannot_run_twice_verifies_nothing(cli):
+    script = """
+        import os, torch, faulty_backends
+        os.mkdir("first-run")
+        torch.compile(lambda x: x.tanh(), backend=faulty_backends.wrong_value)(torch.ones(2))
+    """
+    write(cli, script)
+    printed = cli("diagnose", "-o", "out", "train.py", code=1).out
+    assert diagnosis(cli)["findings"][0]["workaround"] is None
+    assert "a later run of the program ended early" in printed

@@ -5,6 +5,7 @@ import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -177,3 +178,35 @@ def test_calls_are_checked_ever_more_rarely():
     assert due == [1, 2, 4, 16, 64, 100, 256, 1024]
     decoding = Schedule()
     assert sum(decoding.is_due(call, call) for call in range(1, 1001)) == 32 + 4
+
+
+def test_a_gradient_that_tracing_loses():
+    def cut(x):
+        return x.sin().detach() if torch.compiler.is_compiling() else x.sin()
+
+    with pytest.raises(AssertionError, match=r"the gradient of args\[0\] is missing"):
+        verify(compiled(cut, "eager"), torch.ones(2, requires_grad=True))
+
+
+def test_a_decorated_function_around_a_model_leaves_its_state():
+    model, scale = Net(), np.float64(0.5)
+
+    @torch.no_grad()
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        return model(x) * float(scale)
+
+    assert "Dynamo's tracing, against" in verify(step, torch.randn(5, 4, 6))
+    assert model.norm.num_batches_tracked == 0
+
+
+def test_what_eager_mode_does_in_another_way_is_no_fault():
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1
+    ).eval()
+    padding = torch.tensor([[False, False, True]])
+    with torch.no_grad():
+        verify(compiled(encoder, "eager"), torch.randn(1, 3, 8), src_key_padding_mask=padding)
+    noisy = compiled(lambda x: x + torch.from_numpy(np.random.randn(4)), "eager")
+    with pytest.warns(UserWarning, match="numpy's random numbers"):
+        verify(noisy, torch.ones(4))

@@ -9,6 +9,8 @@ FINE, COARSE = 1e-3, 6e-2  # the tolerances in full and in half precision
 
 def difference(eager: dict[str, Any], traced: dict[str, Any], coarse: bool = False) -> str:
     """The first value in which two records of a call differ, in words; else nothing."""
+    if "skipped" in eager or "skipped" in traced:
+        return ""
     if "error" in eager or "error" in traced:
         if "error" in eager and "error" in traced:
             return ""
@@ -21,7 +23,11 @@ def difference(eager: dict[str, Any], traced: dict[str, Any], coarse: bool = Fal
     floor = max((v["mean"] for p, v in tensors.items() if p.startswith("the grad")), default=0)
     for path, wanted in eager.items():
         if path not in traced:
-            if path.startswith("result"):
+            # Libraries keep private caches in eager mode alone.
+            lost = path in tensors and "._" not in path
+            if path.startswith("the grad"):
+                lost = "no gradients" not in traced
+            if lost or path.startswith("result"):
                 return f"{path} is missing"
         elif text := _differs(
             traced[path], wanted, COARSE if coarse else FINE, floor * path.startswith("the grad")

@@ -34,12 +34,13 @@ class Difference:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def undisturbed(*, runs_python: bool = False) -> Iterator[None]:
     """The program's random numbers, modes and hooks on saved tensors see nothing of the block."""
     with ExitStack() as stack:
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         stack.enter_context(torch.random.fork_rng(devices))
-        stack.callback(random.setstate, random.getstate())
+        if runs_python:  # a graph never draws from this generator, but another thread may
+            stack.callback(random.setstate, random.getstate())
         stack.enter_context(keeping_modes())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
@@ -55,6 +56,7 @@ class Comparison:
     eager: fx.GraphModule
     compiled: Callable[..., Any]
     names: Sequence[str]  # of the inputs
+    backward: bool = True
     rounding: str = ""
     gradients: bool = False
     # How far past the tolerance each result may be, since float64 has shown that to be rounding.
@@ -69,7 +71,7 @@ class Comparison:
     ) -> Difference | None:
         """Raises what eager mode raises. Compiled code runs inside `marked()`."""
         seeds = generator_states()
-        eager = Step(inputs).run(self.eager)
+        eager = Step(inputs, None if self.backward else {}).run(self.eager)
         drew = seeds != generator_states()
         compiled, in_backward = Step(inputs, eager.cotangents), False
         try:
@@ -115,7 +117,7 @@ class Comparison:
         return f"{subject} {mismatch.message}"
 
     def timing(self, inputs: Sequence[Any]) -> Timing:
-        cotangents = Step(inputs).run(self.eager).cotangents
+        cotangents = Step(inputs).run(self.eager).cotangents if self.backward else {}
         return quickest(
             lambda: partial(Step(inputs, cotangents).run, self.eager),
             lambda: partial(Step(inputs, cotangents).run, self.compiled),

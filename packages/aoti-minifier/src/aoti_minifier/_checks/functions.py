@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import pickle
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,10 @@ def run_graph_eagerly(
 
 def _key(name: str, function: Any, args: Any, kwargs: Any) -> str:
     state = {p: calls.summary(v) for p, v in calls.surroundings(function, args, kwargs).items()}
+    # The time of day is never the same in two runs.
+    state = {
+        p: v for p, v in state.items() if not (type(v) is float and abs(v - time.time()) < 1e6)
+    }
     facts = name, state, generator_states(), torch.is_grad_enabled()
     digest = hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
     _seen[digest] += 1

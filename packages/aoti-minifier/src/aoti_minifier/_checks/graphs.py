@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -17,7 +18,13 @@ from .._case.watching import ACCURACY, Fault, Place, Spot
 from .._torch import harness
 from .._torch.control_flow import AS_PYTHON, rewritten, with_bodies
 from .._torch.eager import flat_inputs
-from .._torch.training import FlatProgram, Step, with_weights_as_inputs
+from .._torch.training import (
+    FlatProgram,
+    Step,
+    current_modes,
+    keeping_modes,
+    with_weights_as_inputs,
+)
 from .._torch.values import hint
 from . import cases, places
 from .compare import Comparison, Difference, RandomError, error_difference, undisturbed
@@ -81,10 +88,15 @@ class WatchedGraph:
     ) -> None:
         self.session, self.backend = session, backend
         self.module = rewritten(module, {})  # a backend may change the graph that it is given
+        self.held = _lift_parameters(self.module)
+        # Without the hook that tells of the program's backward, there is none to wait for.
+        self.had_backward = session.run is None or torch._dynamo.config.compiled_autograd
         self.root, self.place = place, places.graph_place(self.module, place)
         self.entry, self.number = session.add(self.place, backend.name)
         nodes = self.module.graph.find_nodes(op="placeholder")
-        self.comparison = Comparison(rewritten(module, AS_PYTHON), _missing, [*map(_name, nodes)])
+        self.comparison = Comparison(
+            rewritten(self.module, AS_PYTHON), _missing, [*map(_name, nodes)]
+        )
         self.dynamic = [i for i, node in enumerate(nodes) if _has_symbolic_size(node)]
         self.schedule, self.fullgraph = Schedule(), False
         self.twin: _Twin | None = None
@@ -109,19 +121,28 @@ class WatchedGraph:
 
     def call(self, *inputs: Any) -> Any:
         session, entry = self.session, self.entry
-        # A checkpoint runs its forward again inside the backward, and counts what that saves.
-        if session.paused or torch._C._current_graph_task_id() != -1:
+        if session.paused:
             return self.comparison.compiled(*inputs)
         session.count_call(entry.calls)
         entry.calls += 1
         due = self.schedule.is_due(entry.calls, tuple(inputs[i].shape for i in self.dynamic))
+        due = due and self.checking and (session.options.level == ACCURACY or entry.calls == 1)
+        if torch._C._current_graph_task_id() != -1:  # a checkpoint runs its forward again
+            if due and (check := self._check_for_later(inputs, counts=True)):
+                session.after_backward.append(check)
+            return self.comparison.compiled(*inputs)
         if not (due or session.options.diagnosing):
             return self._call(inputs)
         with self._before_crash(inputs):
-            if due and self.checking and (session.options.level == ACCURACY or entry.calls == 1):
-                self._check(inputs)
+            if due:
+                self._check(inputs, self.spot())
+            waits = due and self.checking and not self.had_backward and _trains(inputs)
+            check = self._check_for_later(inputs, counts=False) if waits else None
             with session.in_compiled_code(self.spot()):
-                return self._call(inputs)
+                outputs = self._call(inputs)
+        if check:
+            self._await_backward(outputs, check)
+        return outputs
 
     def _call(self, inputs: Sequence[Any]) -> Any:
         try:
@@ -130,13 +151,45 @@ class WatchedGraph:
             self._failed(error, "run", inputs)
             raise
 
-    def _check(self, inputs: Sequence[Any]) -> None:
+    def _check_for_later(self, inputs: Sequence[Any], counts: bool) -> Callable[[], None] | None:
+        """A check with gradients, of the inputs and in the modes as they are now."""
+        try:
+            with undisturbed():
+                copies, modes, spot = Step(inputs).inputs, current_modes(), self.spot()
+        except Exception as error:
+            self.session.gap(self.place, error)
+            return None
+
+        def check() -> None:
+            self.had_backward = True
+            with keeping_modes():
+                modes()
+                self._check(copies, spot, counts=counts)
+
+        return check
+
+    def _await_backward(self, outputs: Any, check: Callable[[], None]) -> None:
+        """The first backward compiles, for `retain_graph` or not, so it must be the program's."""
+        pending, spot = [check], self.spot()
+
+        def starts(gradients: object) -> None:
+            self.session.after_backward += pending
+            self.session.mark(spot)
+            pending.clear()
+
+        for node in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
+            node.register_prehook(starts)  # type: ignore[union-attr]
+
+    def _check(self, inputs: Sequence[Any], spot: Spot, *, counts: bool = True) -> None:
+        if not self.checking:
+            return
         try:
             with self.session.pausing(), undisturbed():
-                found, savers = self._compare(inputs)
+                found, savers = self._compare([*inputs, *self.held], spot)
+                self.entry.checked += counts and self.session.options.level == ACCURACY
                 if found:
                     self.checking = False
-                    self.session.report(self._fault(found.kind, found.message), savers)
+                    self.session.report(self._fault(found.kind, found.message, spot), savers)
         except RandomError:
             self.checking = False
             self.session.gap(self.place, "it draws random numbers that cannot be fixed")
@@ -144,48 +197,55 @@ class WatchedGraph:
             self.session.gap(self.place, error)
         self.session.flush()
 
-    def _compare(self, inputs: Sequence[Any]) -> tuple[Difference | None, Savers]:
+    def _compare(self, inputs: Sequence[Any], spot: Spot) -> tuple[Difference | None, Savers]:
         options, entry, comparison = self.session.options, self.entry, self.comparison
         accuracy, found = options.level == ACCURACY, None
-        marked = partial(self.session.in_compiled_code, self.spot())
-        # More calls would change which of the program's own are recorded, and at which addresses.
-        if not self.backend.replays:
+        comparison.backward = self.had_backward
+        # More calls would change the program's weights, or which of its calls are recorded.
+        twin_only = self.backend.replays or bool(self.held)
+        if not twin_only:
             try:
+                marked = partial(self.session.in_compiled_code, spot)
                 found = comparison.run(inputs, marked, accuracy=accuracy)
             except RandomError:
                 entry.random = True
         savers, timed = self._savers(inputs, found), (comparison, inputs)
-        if accuracy and not found and (entry.random or self.backend.replays):
+        if accuracy and not found and (entry.random or twin_only):
             self.twin = self.twin or _Twin(self, inputs)
-            found, savers, given = self.twin.run(inputs)
-            comparison, entry.random = self.twin.comparison, entry.random or self.twin.draws.changed
-            timed = (comparison, given) if self.backend.replays else timed
-        entry.checked += accuracy
+            comparison = self.twin.comparison
+            comparison.backward = self.had_backward
+            found, savers, given = self.twin.run(inputs, twin_only)
+            entry.random |= self.twin.draws.changed
+            timed = (comparison, given) if twin_only else timed
+        first_gradients = comparison.gradients and not entry.gradients
         entry.gradients, entry.rounding = comparison.gradients, comparison.rounding
-        if options.diagnosing and not entry.timing and (not found or found.kind == "accuracy"):
+        runs = not found or found.kind == "accuracy"
+        if options.diagnosing and runs and (first_gradients or not entry.timing):
             entry.timing = timed[0].timing(timed[1])
         return found, savers
 
     def _failed(self, error: Exception, stage: str, inputs: Sequence[Any]) -> None:
         """Report an error of the compiler or of compiled code, unless eager mode has one too."""
-        if not self.checking:
+        if not self.checking and stage != "compile":
             return
         try:
             with self.session.pausing(), undisturbed():
-                found = error_difference(error, stage)
-                Step(inputs).forward(self.comparison.eager)
-                fault = self._fault(found.kind, found.message)
-                self.session.report(fault, self._savers(inputs, found))
+                found, given = error_difference(error, stage), [*inputs, *self.held]
+                if self.checking:
+                    Step(given).forward(self.comparison.eager)
+                fault = self._fault(found.kind, found.message, self.spot())
+                self.session.report(fault, self._savers(given, found) if self.checking else ())
         except Exception as other:
             self.session.gap(f"{self.place}, which fails without the compiler too", other)
 
     def _before_crash(self, inputs: Sequence[Any]) -> Any:
-        fault = partial(self._fault, "crash", "the process dies")
-        return self.session.before_crash(fault, self.spot(), self._savers(inputs, None))
+        fault = partial(self._fault, "crash", "the process dies", self.spot())
+        savers = self._savers([*inputs, *self.held], None) if self.checking else ()
+        return self.session.before_crash(fault, self.spot(), savers)
 
-    def _fault(self, kind: Kind, message: str) -> Fault:
+    def _fault(self, kind: Kind, message: str, spot: Spot) -> Fault:
         return Fault(
-            spot=self.spot(),
+            spot=spot,
             kind=kind,
             message=message,
             compiler=self.backend.name,
@@ -225,14 +285,16 @@ class _Twin:
         given = self.draws.inputs([*self.constants, *filter(torch.is_tensor, inputs)])
         return FlatProgram(self.draws.module, (tuple(given), {}))
 
-    def run(self, inputs: Sequence[Any]) -> tuple[Difference | None, Savers, list[Any]]:
-        """Also returns its own inputs."""
+    def run(
+        self, inputs: Sequence[Any], alone: bool
+    ) -> tuple[Difference | None, Savers, list[Any]]:
+        """Also returns its own inputs. It is `alone` if the program's graph has not just run."""
         program, replays = self._program(inputs), self.backend.replays
         given = flat_inputs(program)
         found = self.comparison.run(given, nullcontext)
         if replays and not found:  # a first call only records
             found = self.comparison.run(given, nullcontext)
-        if found and found.kind != "accuracy" and not replays:  # the program's own has just run
+        if found and found.kind != "accuracy" and not alone:
             raise RuntimeError(f"its twin with fixed draws fails: {found.message}")
         forward = partial(cases.save_forward, program, self.backend)
         joint = partial(cases.save_joint, self.comparison.eager, given, self.backend)
@@ -243,11 +305,32 @@ def _in_order(
     forward: Any, joint: Any, inputs: Sequence[Any], found: Difference | None, custom_backward: bool
 ) -> Savers:
     """Only the joint graph holds a custom backward. Only the other goes through AOTAutograd's."""
-    if not (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)):
+    if not _trains(inputs):
         return [("inference", forward), ("inference", joint)]
     kind = "backward" if found and found.in_backward else "forward"
     savers = [(kind, forward), (kind, joint)]
     return savers[::-1] if custom_backward else savers
+
+
+def _trains(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def _lift_parameters(module: fx.GraphModule) -> list[torch.Tensor]:
+    """An optimizer's graph holds its parameters and state. Make those its last inputs."""
+    held, graph = [], module.graph
+    if next(module.parameters(), None) is not None:
+        for node in graph.find_nodes(op="get_attr"):
+            if torch.is_tensor(value := operator.attrgetter(node.target)(module)):
+                with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                    lifted = graph.placeholder(f"{node.name}_held")
+                lifted.meta = dict(node.meta)
+                node.replace_all_uses_with(lifted)
+                graph.erase_node(node)
+                delattr(module, node.target)
+                held.append(value)
+        module.recompile()
+    return held
 
 
 def _missing(*inputs: Any) -> Any:
@@ -270,8 +353,6 @@ def _has_symbolic_size(placeholder: fx.Node) -> bool:
 def _why_not_repeatable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     if other := next((type(x) for x in inputs if type(x) not in _PLAIN_INPUTS), None):
         return f"an input of type {other.__name__} cannot be copied"
-    if next(module.parameters(), None) is not None:
-        return "its graph holds parameters, which a second run could change"
     for inner in with_bodies(module):
         for node in inner.graph.nodes:
             target = f"{getattr(node.target, '__module__', '')} {node.target}"

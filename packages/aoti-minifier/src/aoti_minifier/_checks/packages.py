@@ -54,14 +54,12 @@ def export(session: Session, original: Any, mod: Any, *args: Any, **options: Any
 
     def check(program: ExportedProgram | Exception) -> None:
         try:
-            with session.pausing(), undisturbed(), contextlib.redirect_stdout(None):
-                # Parameters are shared, to save memory. A forward hardly ever writes to them.
-                shared = {id(parameter): parameter for parameter in mod.parameters()}
-                eager = calls.outputs_of(*copy.deepcopy((mod, inputs, keywords), dict(shared)))
+            with session.pausing(), undisturbed(runs_python=True), contextlib.redirect_stdout(None):
+                eager = calls.outputs_of(*copy.deepcopy((mod, inputs, keywords)))
                 if isinstance(program, Exception):
                     kind, message = "compile", error_difference(program, "compile").message
                 else:
-                    given = copy.deepcopy((program.module(), inputs, keywords), dict(shared))
+                    given = copy.deepcopy((program.module(), inputs, keywords))
                     kind, message = "accuracy", difference(eager, calls.outputs_of(*given))
                     session.add(place, "export")[0].checked = 1
         except Exception as error:
@@ -201,8 +199,7 @@ class WatchedPackage:
             self.entry.timing = quickest(*(partial(prepare, run) for run in runs))
 
     def _module(self, program: ExportedProgram) -> Any:
-        """With buffers of its own."""
-        return copy.deepcopy(program.module(), {id(x): x for x in program.parameters()})
+        return copy.deepcopy(program.module())
 
     def _accepts(self, program: ExportedProgram) -> bool:
         """Whether eager mode takes these inputs, with the weights that were compiled in."""
@@ -210,7 +207,7 @@ class WatchedPackage:
             if self.weights != self._weight_sums():
                 raise ValueError("the model's weights have changed since it was compiled")
             if self.entry.calls:
-                with self.session.pausing(), undisturbed():
+                with self.session.pausing(), undisturbed(runs_python=True):
                     calls.outputs_of(self._module(program), *copy.deepcopy(program.example_inputs))
         except Exception as error:
             self.session.gap(self.place, error)

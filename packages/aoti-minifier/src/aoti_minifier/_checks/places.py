@@ -55,7 +55,7 @@ def _frame_place(frame: Frame) -> Place:
     around = [
         code
         for code in _functions(frame.file)
-        if not code.co_name.startswith("<") and frame.line in {at for *_, at in code.co_lines()}
+        if code.co_name == frame.function and frame.line in {at for *_, at in code.co_lines()}
     ]
     return code_place(around[-1]) if around else Place(frame.file, frame.function, frame.line)
 

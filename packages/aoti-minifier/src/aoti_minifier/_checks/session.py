@@ -30,6 +30,7 @@ class Session:
     def __init__(self, options: Watch, run: Path | None = None) -> None:
         """Without the folder of a `run`, the log stays in memory."""
         self.options, self.run, self.log = options, run, Log()
+        self.after_backward: list[Callable[[], None]] = []
         self._local = threading.local()
         self._busy_file: int | None = None
         self._most_calls = options.max_calls
@@ -126,19 +127,22 @@ class Session:
             for case in cases:
                 shutil.rmtree(case, ignore_errors=True)
 
+    def mark(self, spot: Spot | None) -> None:
+        """Leave a mark that tells where the process was, should it die."""
+        if self.options.diagnosing and self.run:
+            if self._busy_file is None:
+                self._busy_file = os.open(self.file("busy"), os.O_WRONLY | os.O_CREAT)
+            os.ftruncate(self._busy_file, 0)
+            if spot:
+                os.pwrite(self._busy_file, msgspec.json.encode(spot), 0)
+
     @contextmanager
     def in_compiled_code(self, spot: Spot) -> Iterator[None]:
-        """Leave a mark that tells where the process was, should it die."""
-        if not (self.options.diagnosing and self.run):
-            yield
-            return
-        if self._busy_file is None:
-            self._busy_file = os.open(self.file("busy"), os.O_WRONLY | os.O_CREAT)
-        os.pwrite(self._busy_file, msgspec.json.encode(spot), 0)
+        self.mark(spot)
         try:
             yield
         finally:
-            os.ftruncate(self._busy_file, 0)
+            self.mark(None)
 
     def count_call(self, calls: int) -> None:
         """Call this before a graph that has been called `calls` times is called again."""

@@ -26,6 +26,7 @@ _HOOKS = {
     "graphs": [
         (*_COMPILER, "graphs.compile_graph"),
         ("torch._dynamo.eval_frame", "OptimizeContext.__call__", "functions.count_function"),
+        ("torch.autograd", "_engine_run_backward", "backward.run_backward"),
         ("torch.export", "export", "packages.export"),
         ("torch._inductor", "aoti_compile_and_package", "packages.compile_package"),
         ("torch._inductor", "aoti_load_package", "packages.load_package"),

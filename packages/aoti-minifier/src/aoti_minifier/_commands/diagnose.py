@@ -207,6 +207,14 @@ class _Diagnoser:
                 f"Dynamo's tracing in {counted(len(traced.calls) - state.traced_calls, 'call')}, "
                 "whose inputs or state were not the same in the two runs"
             )
+        for name, run in {"eager": eager, "traced": traced}.items():
+            failed = run.exit_code and not state.exit_code and not wrong
+            if failed or run.timed_out or (state.checked_calls and not run.calls):
+                state.not_checked.append(
+                    f"Dynamo's tracing, or some of it: a later run of the program ended early, "
+                    f"as {OUTPUT}/{name}.txt shows"
+                )
+                break
         if wrong:
             self._confirm_tracing(eager, *wrong)
         self._explain_exit(state.exit_code)
@@ -302,12 +310,14 @@ class _Diagnoser:
 
     def _ran_well(self, run: Run, remedy: Remedy) -> bool:
         """Whether it was checked as before, and ended as well as its other faults let it."""
-        if run.exit_code and (run.died_in or not (run.faults or self.state.fails_in_eager)):
+        checked = any(graph.checked for graph in run.graphs)
+        excused = self.state.exit_code and (run.faults or (self.state.fails_in_eager and checked))
+        if run.exit_code and (run.died_in or not excused):
             return False
         if run.hung or set(run.gaps) - set(self.state.not_checked):
             return False
         # With nothing left to compile, no call counts towards stopping it.
-        return remedy.uncompiles or (not run.timed_out and any(g.checked for g in run.graphs))
+        return remedy.uncompiles or (checked and not run.timed_out)
 
 
 def _may_hide(fault: Fault, other: Fault) -> bool:
@@ -323,7 +333,7 @@ def _compared(
     eager: Sequence[RecordedCall], traced: Sequence[RecordedCall]
 ) -> tuple[int, tuple[RecordedCall, str] | None]:
     """How many calls could be compared, and the first that differs."""
-    expected = {call.key: call.results for call in eager}
+    expected = {call.key: call.results for call in eager if "skipped" not in call.results}
     pairs = [(expected[call.key], call) for call in traced if call.key in expected]
     found = ((call, difference(wanted, call.results, call.coarse)) for wanted, call in pairs)
     return len(pairs), next((item for item in found if item[1]), None)

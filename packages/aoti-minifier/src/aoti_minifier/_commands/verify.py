@@ -14,7 +14,7 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
     Outputs, gradients, changes to inputs and buffers, aliasing, dtypes and shapes are compared. If
     it is compiled already, its own backend and options are used. It runs on deep copies of the
-    module and the arguments, up to four times, so other state that it changes does change.
+    module and the arguments, up to four times, so its other Python state does change.
 
     Returns a few lines on what was checked. Raises `AssertionError` for a fault of the compiler,
     and warns of any part that could not be checked.

@@ -5,6 +5,7 @@ Neither of the two computes anything itself, so results agree but for the odd fa
 
 from __future__ import annotations
 
+import logging
 import math
 import pickle
 import random
@@ -32,7 +33,7 @@ def reachable(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator
         yield path, value
         return
     if (
-        isinstance(value, ModuleType)
+        isinstance(value, ModuleType | logging.Logger)
         or id(value) in seen
         or depth > DEEPEST
         or len(seen) > MOST_VALUES
@@ -98,10 +99,15 @@ def surroundings(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def summary(value: Any) -> Any:
     """A value in a few numbers, as JSON takes them."""
     if not isinstance(value, torch.Tensor):
-        return value if type(value) is not float or math.isfinite(value) else str(value)
+        # Subclasses, such as numpy's floats and enums, become the plain type.
+        plain = next((kind(value) for kind in _PLAIN[1:] if isinstance(value, kind)), None)
+        return plain if type(plain) is not float or math.isfinite(plain) else str(plain)
+    if torch.nn.parameter.is_lazy(value):
+        return None
     kind = f"{value.dtype} {list(value.shape)}" if not value.is_nested else str(value.dtype)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta or value.is_nested:
         return {"kind": kind, "values": [], "mean": 0}
+    value = value.dequantize() if value.is_quantized else value
     flat = value.detach().to_dense().resolve_conj().flatten().cpu()
     flat = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).double()
     sample = flat[:: flat.numel() // SAMPLED + 1].tolist()
@@ -114,14 +120,26 @@ def record(
 ) -> tuple[dict[str, Any], Any]:
     """Call `run`, which stands for `function`. Returns all it did, and its result or its error."""
     sources = surroundings(function, args, kwargs)
+    # Attention's fast path, which only eager mode takes, gives other values for padding.
+    fast, draws = torch.backends.mha.get_fastpath_enabled(), _numpy_draws()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         result = run(*args, **kwargs)
     except Exception as error:
         line = next((line for line in str(error).splitlines() if line.strip()), "")
         return {"error": f"{type(error).__name__}: {line}"}, error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+    if draws != _numpy_draws():
+        return {"skipped": "Dynamo replaces numpy's random numbers by torch's"}, result
     outputs = dict(reachable(result, "result", set()))
     found = outputs | _gradients(outputs, sources) | surroundings(function, args, kwargs)
     return {path: summary(value) for path, value in found.items()}, result
+
+
+def _numpy_draws() -> str:
+    generator = sys.modules.get("numpy.random")
+    return str([(state := generator.get_state())[1][0], *state[2:]]) if generator else ""
 
 
 def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +153,7 @@ def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, An
             roots, [*wanted.values()], seeds, retain_graph=True, materialize_grads=True
         )
     except RuntimeError:  # the function has run its backward already, or cannot run it twice
-        return {}
+        return {"no gradients": None}
     return {f"the gradient of {path}": x for path, x in zip(wanted, found, strict=True)}
 
 

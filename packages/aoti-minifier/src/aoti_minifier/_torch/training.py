@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,8 +15,10 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from .eager import Slot, by_slot, flat_inputs
+from .eager import Slot, by_slot, flat_inputs, is_dense
 from .judge import Mismatch, Verdict, wrong_aliasing
+
+SURPLUS_BYTES = 2**24
 
 
 @dataclass
@@ -47,7 +50,7 @@ class Step:
         """Without `cotangents`, the run draws them. They are keyed by the place of the result."""
         tensors = {id(x): x for x in inputs if isinstance(x, torch.Tensor)}
         # A deep copy keeps strides, offsets and shared memory.
-        copies = copy.deepcopy({key: x.detach() for key, x in tensors.items()})
+        copies = copy.deepcopy(_without_surplus({key: x.detach() for key, x in tensors.items()}))
         self.inputs = [copies.get(id(x), x) for x in inputs]
         self.cotangents = cotangents
         self.outputs: list[Any] = []
@@ -118,6 +121,20 @@ class Step:
         return Verdict([*map(rename, verdict.wrong)], [*map(rename, verdict.unsure)])
 
 
+def _without_surplus(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """A batch may be a view of a whole dataset, of which it needs no copy."""
+    dense = {key: x for key, x in tensors.items() if is_dense(x) and x.numel()}
+    users = Counter(x.untyped_storage().data_ptr() for x in dense.values())
+    for key, x in dense.items():
+        storage = x.untyped_storage()
+        if users[storage.data_ptr()] == 1 and storage.nbytes() > 2 * x.nbytes + SURPLUS_BYTES:
+            offset = x.storage_offset() % 64  # only its alignment matters
+            span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+            covered = x.as_strided((offset + span,), (1,), x.storage_offset() - offset)
+            tensors[key] = covered.clone().as_strided(x.shape, x.stride(), offset).detach()
+    return tensors
+
+
 def _cotangent(seed: int, result: torch.Tensor) -> torch.Tensor:
     dtype = torch.complex64 if result.is_complex() else torch.float32
     generator = torch.Generator().manual_seed(seed)
@@ -149,6 +166,20 @@ def autocast_devices() -> list[str]:
     return [device for device in devices if torch.amp.is_autocast_available(device)]
 
 
+def current_modes() -> Callable[[], None]:
+    """A function that sets grad mode and autocast to what they are now."""
+    grad, devices = torch.is_grad_enabled(), autocast_devices()
+    autocast = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+
+    def restore() -> None:
+        torch.set_grad_enabled(grad)
+        for device, enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+    return restore
+
+
 @contextmanager
 def keeping_modes() -> Iterator[None]:
     """A graph that ends at a graph break, or in an error, may leave these switched."""
@@ -159,11 +190,8 @@ def keeping_modes() -> Iterator[None]:
         stack.callback(functorch.pop_dynamic_layer_stack_and_undo_to_depth, depth)
         if autograd._saved_tensors_hooks_is_enabled():
             stack.callback(autograd._saved_tensors_hooks_enable)
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.callback(current_modes())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        for device in autocast_devices():
-            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         torch.set_autocast_cache_enabled(False)
         yield
 
