@@ -23,9 +23,9 @@ def model(mlp, tmp_path):
 
 def refused(cli, cause, *args):
     before = set(cli.cwd.rglob("*"))
-    error = cli("minify", *args, "-o", "out", code=2).err
+    *progress, error = cli("minify", *args, "-o", "out", code=2).err.splitlines()
+    assert all(line.startswith("looking for the failure") for line in progress)
     assert error.startswith("error: ")
-    assert error.count("\n") == 1
     assert cause in error
     assert set(cli.cwd.rglob("*")) == before
     assert not cli.processes()

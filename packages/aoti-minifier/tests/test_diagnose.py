@@ -159,6 +159,27 @@ def test_a_fault_of_tracing_gives_the_function_and_the_value(cli):
 
 
 @pytest.mark.slow
+def test_a_fault_of_export_is_avoided_in_its_other_mode(cli):
+    script = """
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                # It stands for an operator that only strict export traces wrongly.
+                return x + (2 if torch.compiler.is_dynamo_compiling() else 1)
+
+        program = torch.export.export(Net(), (torch.zeros(1),), strict=True)
+        print(program.module()(torch.zeros(1)).item())
+    """
+    write(cli, script)
+    cli("diagnose", "-o", "out", "train.py", code=1)
+    [finding] = diagnosis(cli)["findings"]
+    assert (finding["kind"], finding["stage"]) == ("accuracy", "export")
+    assert "result[0]" in moved_repro(cli, finding).stdout
+    assert python(cli, pasted(cli, finding)).stdout == "1.0\n"
+
+
+@pytest.mark.slow
 def test_watch_follows_ranks_and_keeps_the_sizes_of_a_later_call(cli):
     script = """
         import os, torch, faulty_backends

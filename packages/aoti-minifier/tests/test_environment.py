@@ -29,7 +29,7 @@ from aoti_minifier._output.progress import Progress
 from aoti_minifier._queries.answer import read_answer
 from aoti_minifier._search.checkpoints import Checkpoints
 from aoti_minifier._search.oracle import Oracle
-from aoti_minifier._torch import harness, hooks
+from aoti_minifier._torch import harness, package
 
 
 def os_error(name):
@@ -100,7 +100,7 @@ def test_running_out_of_memory_in_the_float64_runs_is_no_crash():
 
 
 def test_compile_and_package_saves_no_case_for_a_full_disk(mlp, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(hooks, "original_compile", mock.Mock(side_effect=os_error("ENOSPC")))
+    monkeypatch.setattr(package, "original_compile", mock.Mock(side_effect=os_error("ENOSPC")))
     with pytest.raises(OSError, match="No space"):
         aoti_minifier.compile_and_package(mlp({}, 1), out=tmp_path / "cases")
     assert "no case is saved, since the disk is full" in capsys.readouterr().err
@@ -121,7 +121,7 @@ def failing_write(number):
 @pytest.mark.parametrize("users_file", [False, True])
 def test_the_folder_can_be_used_again_whichever_write_fails(model, tmp_path, users_file):
     store = SimpleNamespace(folder=tmp_path)
-    runner = SimpleNamespace(queries=0, notes=[], store=store, fetch=lambda case: None)
+    runner = SimpleNamespace(queries=0, threads=1, notes=[], store=store, fetch=lambda case: None)
     (tmp_path / "program.pt2").write_bytes(model.read_bytes())
 
     def first_checkpoint(out):

@@ -141,10 +141,11 @@ def test_max_granularity_limits_each_step():
 @pytest.mark.parametrize("trait", passes.SIMPLIFICATIONS)
 def test_keeps_the_one_trait_of_an_input_that_the_fault_needs(trait):
     more = {"role": "buffer"} if trait == "weights" else {"symbols": ("s0", "")}
+    more["requires_grad"] = trait != "weights"
     x = Tensor("float32", (2, 2), stride=(1, 2), file="x.pt", **more)
 
     def judge(case):
-        return "n0" in names(case) and "x" in passes.needs(case.graph)[trait]
+        return "n0" in names(case) and "x" in passes.needs(case.graph).get(trait, [])
 
     needs = passes.needs(search(graph_of(5, x=x), judge).graph)
     assert {key: value for key, value in needs.items() if value} == {trait: ["x"]}

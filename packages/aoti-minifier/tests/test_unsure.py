@@ -16,7 +16,7 @@ from aoti_minifier._cli import app
 from aoti_minifier._output.summary import unsure_lines
 from aoti_minifier._queries.answer import Answer, read_answer
 from aoti_minifier._queries.runner import QueryRunner
-from aoti_minifier._torch import harness, hooks
+from aoti_minifier._torch import harness, package
 
 aten = torch.ops.aten
 BUG = "cpp.inject_relu_bug_TESTING_ONLY"
@@ -272,7 +272,7 @@ def test_no_command_calls_what_it_could_not_check_a_pass(command, tmp_path, monk
 def test_level_4_says_what_it_takes_for_rounding(monkeypatch, capsys, tmp_path):
     program, healthy = export(priced), rounding_down()
     monkeypatch.setitem(harness.COMPILERS, "aoti", healthy)
-    monkeypatch.setattr(hooks, "original_compile", lambda *args, **options: "package")
+    monkeypatch.setattr(package, "original_compile", lambda *args, **options: "package")
     monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda _: healthy(program, *"..."))
     aoti_minifier.compile_and_package(program, out=tmp_path, repro_level=4)
     assert "by up to 1, " in capsys.readouterr().err

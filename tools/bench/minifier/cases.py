@@ -1,7 +1,7 @@
 """Failing programs: faults that Inductor injects on request, and real bugs inside a small GPT-2.
 
-The real bugs are those of torch 2.13.0, after pytorch/pytorch 185450, 186021, 189518, 195320 and
-197106. Another torch or CPU may not show them.
+The real bugs are those of torch 2.13.0, after pytorch/pytorch 147672, 185450, 186021, 189518,
+190908, 195320 and 197106. Another torch or CPU may not show them.
 """
 
 from __future__ import annotations
@@ -55,6 +55,36 @@ def padded_trunc_divide(h: Tensor) -> Tensor:
     divisors = h.abs().mul(3).add(1).int().cumsum(1, dtype=torch.int32)[:, :12]
     quotients = torch.div(1000, divisors, rounding_mode="trunc")
     return h + nn.functional.pad(quotients, (2, 2)) / 1000
+
+
+def inverse_in_loop(h: Tensor) -> Tensor:
+    def whiten(turn: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        inverse = torch.linalg.inv(state @ state.T + torch.eye(TOKENS))
+        return turn + 1, state + torch.tanh(inverse @ state)
+
+    _, state = torch.while_loop(lambda turn, _: turn < 3, whiten, (torch.tensor(0), h.clone()))
+    return state  # type: ignore[no-any-return]
+
+
+def attention_on_masked_rows(h: Tensor) -> Tensor:
+    live, eye = h[:, 0] > h[:, 0].min(), torch.eye(4)
+    rows = h.reshape(TOKENS, 4, 4)[live].transpose(0, 1)
+    mixed, _ = nn.functional.multi_head_attention_forward(
+        *(rows, rows.sin(), rows),
+        embed_dim_to_check=4,
+        num_heads=2,
+        in_proj_weight=eye.repeat(3, 1),
+        in_proj_bias=None,
+        bias_k=None,
+        bias_v=None,
+        add_zero_attn=False,
+        dropout_p=0.0,
+        out_proj_weight=eye,
+        out_proj_bias=None,
+        key_padding_mask=(h[:, :4] > 100)[live],
+        need_weights=False,
+    )
+    return h + mixed.sum(1).reshape(1, WIDTH)
 
 
 class Planted(nn.Module):
@@ -168,6 +198,8 @@ CASES = {
     # With AVX2 the bug needs a width that leaves the vector loop a tail.
     "half_sum_to_bool_13": real(partial(half_sum_to_bool, columns=13), "compile", "sum"),
     "cumsum_drops_dtype": real(cumsum_drops_dtype, "runtime", "ones", "cumsum"),
+    "inverse_in_loop": real(inverse_in_loop, "compile", "while_loop", "inv"),
+    "attention_on_masked_rows": real(attention_on_masked_rows, "compile", "index", "linear"),
     "attention_permuted_key": real(attention_permuted_key, "accuracy", "permute", "softmax"),
     "index_put_reads_own_output": real(index_put_reads_own_output, "accuracy", "index_put"),
     "padded_trunc_divide": real(padded_trunc_divide, "crash", "div", "pad"),

@@ -28,7 +28,8 @@ def diagnosed(name: str, folder: Path, cache: Path) -> Row:
     if first.get("repro"):
         code = measure([sys.executable, moved / first["repro"]], folder / "again", cache)["exit"]
         printed = (folder / "again" / "log.txt").read_text()
-        said = re.search(r"failure \(|differs from eager", printed) is not None
+        value = first["message"].split()[0]
+        said = "failure (" in printed or f"differs from eager: {value}" in printed
         fails = code < 0 if first["kind"] == "crash" else code == 1 and said
     return {
         "bug": name,

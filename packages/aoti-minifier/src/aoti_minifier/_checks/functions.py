@@ -8,7 +8,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import io
 import pickle
+import sys
 import threading
 import time
 from collections import Counter
@@ -133,7 +135,11 @@ def _keep(
 
 
 def pickled_call(function: Any, args: Any, kwargs: Any) -> bytes:
-    return cloudpickle.dumps((function, args, kwargs, torch.is_grad_enabled()))  # type: ignore[no-any-return]
+    pickler = cloudpickle.Pickler(buffer := io.BytesIO())
+    # Given the module's name, Dynamo would look up the script's globals in the repro's `__main__`.
+    pickler.globals_ref[id(vars(sys.modules["__main__"]))] = {"__package__": None}
+    pickler.dump((function, args, kwargs, torch.is_grad_enabled()))
+    return buffer.getvalue()
 
 
 def save(saved: dict[str, Any], place: Place, folder: Path) -> None:

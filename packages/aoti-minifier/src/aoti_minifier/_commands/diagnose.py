@@ -275,7 +275,9 @@ class _Diagnoser:
             done = subprocess.run(
                 [sys.executable, "-B", repro], capture_output=True, timeout=self.timeout
             )
-            if b"differs from eager" in done.stdout:
+            said = done.stdout.decode(errors="replace").partition("differs from eager: ")[2]
+            # The first word names the value or the error. Another one is another failure.
+            if said.split()[:1] == fault.message.split()[:1]:
                 return
         finding.notes.append("the repro does not fail alone: the fault needs more of the program")
 

@@ -126,8 +126,7 @@ def record(
     try:
         result = run(*args, **kwargs)
     except Exception as error:
-        line = next((line for line in str(error).splitlines() if line.strip()), "")
-        return {"error": f"{type(error).__name__}: {line}"}, error
+        return _failed(error), error
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
     if draws != _numpy_draws():
@@ -135,6 +134,11 @@ def record(
     outputs = dict(reachable(result, "result", set()))
     found = outputs | _gradients(outputs, sources) | surroundings(function, args, kwargs)
     return {path: summary(value) for path, value in found.items()}, result
+
+
+def _failed(error: Exception) -> dict[str, Any]:
+    line = next((line for line in str(error).splitlines() if line.strip()), "")
+    return {"error": f"{type(error).__name__}: {line}"}
 
 
 def _numpy_draws() -> str:
@@ -193,7 +197,7 @@ def replay(saved: dict[str, Any], traced: bool) -> Iterator[dict[str, Any]]:
             if traced:
                 function = torch.export.export(function, args, kwargs, **saved["export"]).module()
         except Exception as error:
-            yield {"error": repr(error)}
+            yield _failed(error)
         else:
             yield outputs_of(function, args, kwargs)
 
