@@ -154,12 +154,42 @@ def test_kernels_that_are_fused_differently(version, tmp_path):
     assert "--profile" in cli("diff", version("base"), other, "--time-threshold", 5).stderr
 
 
+def spread_of(*factors):
+    return lambda times: times.update(spread=factors)
+
+
+def test_a_difference_within_the_noise_is_no_change_and_no_pass(version, tmp_path):
+    def slow_down(times):
+        times.update(spread=[0.5, 1.0], calls=[[n, 2 * us, *c] for n, us, *c in times["calls"]])
+
+    base = edited(version("base"), tmp_path / "base", "times.json", spread_of(0.9, 1.1))
+    busy = edited(base, tmp_path / "busy", "times.json", slow_down)
+    result = cli("diff", base, busy, "--time-threshold", 10)
+    assert (result.returncode, "+100%, within noise" in result.stdout) == (0, True)
+    result = cli("check", busy, "--against", base, "--time-threshold", 10)
+    assert (result.returncode, result.stdout.startswith("Not judged")) == (0, True)
+    with pytest.warns(UserWarning, match="within its noise"):
+        inductor_trace.check(busy, against=base, time_threshold=10)
+
+
+def test_of_alike_graphs_those_that_ran_most_are_compared(traced, tmp_path):
+    def run(sizes):
+        compiled = torch.compile(lambda x: x @ x.T, dynamic=False)
+        return lambda: [compiled(torch.ones(rows, 8)) for rows in sizes]
+
+    traced(run([2, 3, 3, 3]), profile=True)
+    before = shutil.move(traced.folder, tmp_path / "before")
+    traced(run([4, 4, 4, 5]), profile=True)
+    (time,) = json.loads(cli("diff", before, traced.folder, "--json").stdout)["times"]
+    assert time["graph"] == "0_0-inference"
+
+
 def test_time_counts_only_past_a_threshold(version, tmp_path):
     def slow_down(times):
         whole = sum(call[1] for call in times["calls"])
         times["calls"][1][1] += whole
 
-    base = version("base")
+    base = edited(version("base"), tmp_path / "base", "times.json", spread_of(0.9, 1.1))
     slow = edited(base, tmp_path / "slow", "times.json", slow_down)
     assert cli("diff", base, slow).returncode == 0
     assert cli("diff", base, slow, "--time-threshold", 101).returncode == 0

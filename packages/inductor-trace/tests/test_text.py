@@ -94,6 +94,7 @@ def test_the_users_frames():
     [
         ("L['self'].layers.0.mlp", "self.layers.0.mlp"),
         ("L['self']._modules['layers']._modules['0']", "self.layers.0"),
+        ("L['self'].__dict__['_modules']['base_model'].up", "self.base_model.up"),
         ("L['args'][0].model", "args.0.model"),
         ("G['net'].heads[2]", "net.heads.2"),
         ("encoder.layer.3", "encoder.layer.3"),

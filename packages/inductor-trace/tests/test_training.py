@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import inductor_trace
 
@@ -121,7 +122,9 @@ def test_times_leave_out_the_first_run_and_costs_are_exact(training):
     up, gate = calls[:2]
     assert (up.flops, up.bytes) == (2 * 256 * 128 * 512, 4 * (256 * 128 + 128 * 512 + 256 * 512))
     assert (gate.flops, gate.bytes) == (256 * 512, 2 * 4 * 256 * 512)
-    assert (up.bound, gate.bound) == ("compute", "memory")
+    assert up.peaks == gate.peaks is not None
+    assert 0 < gate.quick_us <= gate.time_us
+    assert [replace(call, peaks=None).bound for call in (up, gate)] == ["compute", "memory"]
     assert gate.gb_per_s == pytest.approx(gate.bytes / gate.time_us / 1000)
 
 

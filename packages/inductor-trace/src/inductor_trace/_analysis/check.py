@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,7 +16,7 @@ from .._format.gaps import why_incomplete
 from .._format.load import load
 from .._format.model import Call, Trace
 from .._format.storage import TraceError
-from .diff.model import Change, Line, Subject
+from .diff.model import Change, Diff, Line, Subject
 from .diff.side import Side
 from .diff.traces import Event, compare
 from .ranks import Ranks
@@ -93,7 +94,14 @@ def check(
         raise CheckError("\n".join(map(str, found)))
 
 
-def violations(path: Path, limits: Limits) -> list[Violation]:
+def _warn(reason: str) -> None:
+    warnings.warn(f"not judged: {reason}", stacklevel=2)
+
+
+def violations(
+    path: Path, limits: Limits, unsure: Callable[[str], None] = _warn
+) -> list[Violation]:
+    """`unsure` is told of each time that is too noisy to judge."""
     with opened(path) as folder:
         trace = load(folder)
         side = Side(trace, folder)
@@ -102,7 +110,10 @@ def violations(path: Path, limits: Limits) -> list[Violation]:
             with opened(limits.against) as earlier:
                 baseline = Side(load(earlier), earlier)
                 found += _incomplete("baseline", baseline, limits)
-                found += _regressions(baseline, side, limits.time_threshold)
+                diff = compare(baseline, side, limits.time_threshold)
+                found += _regressions(diff, baseline, side, limits.time_threshold)
+                for reason in diff.noisy:
+                    unsure(reason)
     return found
 
 
@@ -153,9 +164,9 @@ def _over_limits(trace: Trace, side: Side, limits: Limits) -> Iterator[Violation
         yield Violation("kernels", message, tuple(causes))
 
 
-def _regressions(before: Side, after: Side, time_threshold: float | None) -> Iterator[Violation]:
-    diff = compare(before, after, time_threshold)
-
+def _regressions(
+    diff: Diff, before: Side, after: Side, time_threshold: float | None
+) -> Iterator[Violation]:
     def causes(changes: list[Change]) -> tuple[Cause, ...]:
         return tuple(_cause(c.lines_after, f"{c.title}: {c.detail}") for c in changes)
 

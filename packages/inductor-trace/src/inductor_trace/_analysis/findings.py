@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from .._common.frames import user_frame
 from .._common.text import counted
 from .._format import words
-from .._format.model import Failure, GraphBreak, Recompile, Trace
-from .._parsing.messages import GuardKind, guard_kind
+from .._format.model import Call, Compile, Failure, Frame, GraphBreak, Recompile, Trace
+from .._parsing.messages import guard_subject, guarded_size, is_break_of_optimizer
+from . import remedies
 from .ranks import Difference
 from .totals import Totals
 
@@ -39,12 +42,15 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
         Finding("error", f"Compile failed ({f.error})", f.file, f.line, f.reason, _minify(trace, f))
         for f in trace.failures
     ]
-    breaks = [_graph_break(found) for found in trace.graph_breaks]
+    breaks = [
+        _graph_break(found) for found in trace.graph_breaks if not is_break_of_optimizer(found)
+    ]
     found = [
         *diverging,
         *dict.fromkeys(failures),
         *_recompiles(trace),
         *breaks,
+        *_cache_bypasses(trace),
         *_hot_spots(trace, totals),
     ]
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
@@ -74,7 +80,7 @@ def _minify(trace: Trace, failure: Failure) -> str:
 
 
 def _graph_break(found: GraphBreak) -> Finding:
-    remedy = found.hints[0] if found.hints else ""
+    remedy = remedies.for_break(found.reason)
     if found.runs_eager:
         title = "Graph break; the whole function runs uncompiled"
         return Finding("error", title, found.file, found.line, found.reason, remedy)
@@ -82,40 +88,68 @@ def _graph_break(found: GraphBreak) -> Finding:
 
 
 def _recompiles(trace: Trace) -> Iterator[Finding]:
+    """One finding for each cause in each function, the costliest first."""
     compiles = {compile.id: compile for compile in trace.compiles}
-    groups: dict[object, list[Recompile]] = {}
+    groups: dict[object, list[tuple[Recompile, Compile]]] = {}
     for recompile in trace.recompiles:
         compile = compiles[recompile.compile_id]
-        groups.setdefault((compile.file, compile.line, compile.function), []).append(recompile)
-
-    def seconds(group: list[Recompile]) -> float:
-        return sum(compiles[recompile.compile_id].seconds or 0 for recompile in group)
-
-    for group in sorted(groups.values(), key=seconds, reverse=True):
-        last = group[-1]
-        times = counted(sum(not recompile.hit_limit for recompile in group), "time")
-        # The function is often a decorator's `wrapper`, so its module says more.
-        module = compiles[group[0].compile_id].module
-        title = f"{module + '.' if module else ''}{last.function} recompiled {times}"
-        if seconds(group):
-            title += f" ({words.duration(seconds(group) * 1e6)})"
-        limit = any(recompile.hit_limit for recompile in group)
-        if limit:
-            title += " and hit the limit; new cases run uncompiled"
-        severity: Literal["error", "warning"] = "error" if limit else "warning"
-        remedy = _GUARD_REMEDIES.get(guard_kind(last.reason), "")
-        yield Finding(severity, title, last.file, last.line, last.reason, remedy)
+        key = compile.file, compile.line, compile.function, guard_subject(recompile.reason)
+        groups.setdefault(key, []).append((recompile, compile))
+    for group in sorted(groups.values(), key=lambda group: -_seconds([c for _, c in group])):
+        yield _recompile(*map(list, zip(*group, strict=True)))
 
 
-_GUARD_REMEDIES: dict[GuardKind | None, str] = {
-    "shape": "Pad to a few fixed sizes, or mark the dimension dynamic before the first call.",
-    "mode": "Each grad, autocast and training mode needs its own compile; use few of them.",
-    "dtype": "Convert the input before the call.",
-    "constant": "This value is compiled in as a constant; pass it as a tensor, or keep it fixed.",
-}
+def _recompile(recompiles: list[Recompile], compiles: list[Compile]) -> Finding:
+    last = recompiles[-1]
+    # The function is often a decorator's `wrapper`, so its module says more.
+    name = ".".join(filter(None, [compiles[0].module, last.function]))
+    done = sum(not recompile.hit_limit for recompile in recompiles)
+    events = [f"recompiled {counted(done, 'time')}{_took(compiles)}"] * bool(done)
+    limit = done < len(recompiles)
+    events += ["hit the recompile limit; new cases run uncompiled"] * limit
+    file, line, reason, remedy = last.file, last.line, last.reason, remedies.for_guard(last.reason)
+    if size := guarded_size(reason):
+        fixed = next((f for c in compiles for f in c.fixed_sizes if f.source == size), None)
+        # A size that fails twice has not become dynamic, and marking it so would raise an error.
+        remedy = remedies.SIZE_IS_FIXED if fixed or recompiles[1:] else remedies.SIZE_VARIES
+        if fixed:
+            file, line = fixed.file, fixed.line
+            reason = f"This line needs the value of {size}, so each new size compiles again."
+    title = f"{name} {' and '.join(events)}"
+    return Finding("error" if limit else "warning", title, file, line, reason, remedy)
+
+
+def _cache_bypasses(trace: Trace) -> Iterator[Finding]:
+    groups: dict[str, list[Compile]] = {}
+    for compile in trace.compiles:
+        if compile.cache_bypass:
+            groups.setdefault(compile.cache_bypass, []).append(compile)
+    for reason, compiles in groups.items():
+        title = f"{counted(len(compiles), 'compile')}{_took(compiles)} cannot be cached in full"
+        place = _place(trace, compiles[0])
+        yield Finding("warning", title, *place, reason, remedies.for_bypass(reason))
+
+
+def _place(trace: Trace, compile: Compile) -> tuple[str | None, int | None]:
+    """The compiled function, unless that is a wrapper of torch's or of this toolkit's."""
+    origins = (o for graph in trace.graphs if graph.compile_id == compile.id for o in graph.origins)
+    frames = [origin.stack[0] for origin in itertools.islice(origins, 1)]
+    frame = user_frame(
+        [*frames, Frame(compile.file, compile.line or 0, "")] if compile.file else frames
+    )
+    return (frame.file, frame.line) if frame else (None, None)
+
+
+def _seconds(compiles: Sequence[Compile]) -> float:
+    return sum(compile.seconds or 0 for compile in compiles)
+
+
+def _took(compiles: Sequence[Compile]) -> str:
+    return f" ({words.duration(seconds * 1e6)})" if (seconds := _seconds(compiles)) else ""
 
 
 def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
+    """These have no remedy: whether a setting or a precision helps can only be measured."""
     if not totals.timed:
         return
     calls = [call for graph in trace.graphs for call in graph.calls]
@@ -123,44 +157,35 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
     if (share := sum(call.total_us for call in small) / totals.time_us) >= _MOSTLY_OVERHEAD:
         title = f"{share:.0%} of kernel time is in {counted(len(small), 'tiny call')}"
         reason = "Each moves so little data that launching it costs more than its work."
-        remedy = 'Use larger batches, or mode="reduce-overhead" on a GPU.'
-        yield Finding("cost", title, None, None, reason, remedy)
+        yield Finding("cost", title, None, None, reason)
     for total in totals.lines[:_HOT_SPOTS]:
         if total.share >= _NOTABLE:
             _, graph, call = total.parts[0]
             title = f"{total.share:.0%} of kernel time is on this line"
             reason = f"The largest call is {words.clip(call.kernel, 48)} ({graph.kind})"
-            if call.bound == "compute" and call.gflops_per_s:
-                reason += f", compute-bound at {call.gflops_per_s:.0f} GFLOP/s."
-            elif call.bound == "memory" and call.gb_per_s:
-                reason += f", memory-bound at {call.gb_per_s:.1f} GB/s."
-            else:
-                reason += "."
-            remedy = _COST_REMEDIES.get((call.kind == "extern", call.bound), "")
-            if call.kind == "fallback" and call.flops is None:
-                remedy = "Inductor falls back for this operator; simpler ones could be fused."
-            yield Finding("cost", title, *total.key, reason, remedy)
+            yield Finding("cost", title, *total.key, f"{reason}{_limit(call)}.")
     # A generated kernel spreads over many lines, so it can be large where none of them is.
     listed = {total.key for total in totals.lines[:_HOT_SPOTS]}
     for kernel in totals.kernels:
         _, graph, call = kernel.parts[0]
-        if kernel.share < _NOTABLE or kernel.bound != "memory" or not call.sources:
+        if kernel.share < _NOTABLE or kernel.key[1] is None or not call.sources:
             continue
         source = call.sources[0]
         if (source.file, source.line) not in listed:
-            title = f"{kernel.share:.0%} of kernel time is in a memory-bound kernel"
-            reason = (
-                f"{words.clip(call.kernel, 48)} ({graph.kind}) moves "
-                f"{words.size(call.bytes or 0)} a call at {kernel.gb_per_s or 0:.1f} GB/s."
-            )
-            remedy = _COST_REMEDIES[call.kind == "extern", "memory"]
-            yield Finding("cost", title, source.file, source.line, reason, remedy)
+            title = f"{kernel.share:.0%} of kernel time is in one generated kernel"
+            reason = f"It is {words.clip(call.kernel, 48)} ({graph.kind}){_limit(call)}."
+            yield Finding("cost", title, source.file, source.line, reason)
             return
 
 
-# By whether the call goes to a library, and by what limits it.
-_COST_REMEDIES: dict[tuple[bool, str | None], str] = {
-    (True, "compute"): 'Try a lower precision, or mode="max-autotune".',
-    (True, "memory"): "Reading the weights dominates; use larger batches or smaller weights.",
-    (False, "memory"): "Move fewer bytes: a smaller dtype, or fewer copies and layout changes.",
-}
+def _limit(call: Call) -> str:
+    peaks = call.peaks
+    if call.bound == "compute" and call.gflops_per_s:
+        peak = f" (measured peak {peaks.gflops_per_s:.0f})" if peaks else ""
+        return f", compute-bound at {call.gflops_per_s:.0f} GFLOP/s{peak}"
+    if call.bound == "memory" and call.gb_per_s:
+        peak = f" (measured peak {peaks.gb_per_s:.1f})" if peaks else ""
+        return f", memory-bound at {call.gb_per_s:.1f} GB/s{peak}"
+    if call.bound is None and peaks and call.flops is not None and call.bytes is not None:
+        return ", far below this machine's peaks for compute and memory"
+    return ", for which Inductor has no kernel of its own" if call.kind == "fallback" else ""

@@ -76,11 +76,12 @@ def check(
         against=against,
         time_threshold=time_threshold,
     )
-    found = violations(folder, limits)
+    noisy: list[str] = []
+    found = violations(folder, limits, noisy.append)
     if json:
-        print_json({"format": FORMAT, "passed": not found, "violations": found})
-    elif found:
-        print(printable("\n".join(map(str, found))))
+        print_json({"format": FORMAT, "passed": not found, "violations": found, "noisy": noisy})
+    elif found or noisy:
+        print(printable("\n".join([*map(str, found), *(f"Not judged: {n}" for n in noisy)])))
     else:
         print("Passed." if limits != Limits() else "No compile failed. No limit was given.")
     raise typer.Exit(int(bool(found)))

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from . import layout
 from .archive import opened
@@ -127,10 +127,15 @@ def _graph(folder: Path) -> Graph:
             f"the trace is damaged: {folder / layout.TIMES_FILE} does not fit the graph"
         )
     calls = tuple(
-        replace(call, runs=time.runs, time_us=time.time_us, bytes=time.bytes, flops=time.flops)
+        replace(
+            call,
+            **asdict(time),
+            quick_us=time.time_us and times.spread and time.time_us * times.spread[0],
+            peaks=times.peaks.get(call.device or "cpu"),
+        )
         for call, time in zip(graph.calls, times.calls, strict=True)
     )
-    return replace(graph, runs=times.runs, calls=calls)
+    return replace(graph, runs=times.runs, spread=times.spread, calls=calls)
 
 
 def _is_consistent(graph: Graph) -> bool:

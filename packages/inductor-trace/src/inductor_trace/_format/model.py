@@ -6,15 +6,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .times import Peaks
+
 GraphKind = Literal["inference", "forward", "backward"]
 CallKind = Literal["cpp", "triton", "template", "extern", "fallback"]
 StepKind = Literal["extern", "template", "nop", "compute", "fused"]
 Bound = Literal["compute", "memory", "overhead"]
 
-# Rules of thumb, since the machine's own peak rates are not known. Current CPUs and GPUs need
+# A rule of thumb for where the machine's own peaks are not known. Current CPUs and GPUs need
 # about ten FLOPs a byte or more to be limited by arithmetic.
 COMPUTE_BOUND_FLOPS_PER_BYTE = 8
 OVERHEAD_BOUND_BYTES = 32 * 1024
+# A call that reaches less than this share of both peaks is limited by something else.
+NEAR_PEAK = 0.15
 
 
 class Frame(Struct, frozen=True):
@@ -58,6 +62,10 @@ class Call(Struct, frozen=True, kw_only=True):
     """Mean over `runs`."""
     runs: int = 0
     """How often it ran while profiled, the first time left out."""
+    quick_us: float | None = None
+    """Its time in a quick run of its graph."""
+    peaks: Peaks | None = None
+    """Those of its device, if it was timed."""
 
     @property
     def total_us(self) -> float:
@@ -73,11 +81,17 @@ class Call(Struct, frozen=True, kw_only=True):
 
     @property
     def bound(self) -> Bound | None:
-        """What most likely limits it, judged from its bytes and FLOPs."""
+        """What most likely limits it. None if that is unknown, or none of the three."""
         if self.bytes is None or self.flops is None:
             return None
         if self.bytes < OVERHEAD_BOUND_BYTES:
             return "overhead"
+        if self.peaks and self.quick_us:
+            compute = self.flops / self.quick_us / 1e3 / self.peaks.gflops_per_s
+            memory = self.bytes / self.quick_us / 1e3 / self.peaks.gb_per_s
+            if max(compute, memory) < NEAR_PEAK:
+                return None
+            return "compute" if compute > memory else "memory"
         return "compute" if self.flops >= COMPUTE_BOUND_FLOPS_PER_BYTE * self.bytes else "memory"
 
 
@@ -173,6 +187,8 @@ class Graph(Struct, frozen=True, kw_only=True):
     settings: dict[str, str] = {}
     """Inductor's settings that had been assigned, with their values as Python text."""
     runs: int = 0
+    spread: tuple[float, float] | None = None
+    """The time of a quick run and of a slow one, as factors of the mean."""
     calls: tuple[Call, ...] = ()
     unfused: tuple[Unfused, ...] = ()
     autotuning: tuple[Autotuning, ...] = ()
@@ -218,6 +234,15 @@ class Failure(Struct, frozen=True, kw_only=True):
     details: str = ""
 
 
+class FixedSize(Struct, frozen=True):
+    """A size that was dynamic until a line needed its value."""
+
+    source: str
+    """As in `x.size()[2]`."""
+    file: str
+    line: int
+
+
 class Compile(Struct, kw_only=True):
     """One frame that Dynamo compiled, with its backward, or one AOTInductor compile."""
 
@@ -236,6 +261,9 @@ class Compile(Struct, kw_only=True):
     graph_breaks: list[GraphBreak] = []
     recompile: Recompile | None = None
     failure: Failure | None = None
+    fixed_sizes: list[FixedSize] = []
+    cache_bypass: str | None = None
+    """Why torch does not cache it."""
 
     @property
     def seconds(self) -> float | None:

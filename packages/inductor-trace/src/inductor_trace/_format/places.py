@@ -20,6 +20,7 @@ class Places:
         files = [f.file for graph in trace.graphs for o in graph.origins for f in o.stack]
         for events in (trace.graph_breaks, trace.recompiles, trace.failures, trace.compiles):
             files += [event.file for event in events if event.file]
+        files += [size.file for compile in trace.compiles for size in compile.fixed_sizes]
         self.files = list(dict.fromkeys(files))
         endings = {file: _endings(file) for file in self.files}
         uses = Counter(end for ends in endings.values() for end in ends)

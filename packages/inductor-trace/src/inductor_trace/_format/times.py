@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+_Rate = Annotated[float, Meta(gt=0)]
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -21,8 +25,18 @@ class CallTime(Struct, frozen=True, array_like=True):
     flops: int | None
 
 
+class Peaks(Struct, frozen=True):
+    """What a device reached in a float32 matrix product and in a copy."""
+
+    gflops_per_s: _Rate
+    gb_per_s: _Rate
+
+
 class Times(Struct, frozen=True):
     """What `--profile` measured for one graph."""
 
     runs: int
     calls: tuple[CallTime, ...]
+    spread: tuple[float, float] | None = None
+    peaks: dict[str, Peaks] = {}
+    """By type of device."""

@@ -12,6 +12,10 @@ def duration(microseconds: float) -> str:
     return f"{_digits(microseconds)} us"
 
 
+def ranged(microseconds: float, ends: tuple[float, float] | None) -> str:
+    return duration(microseconds) + (f" ({' to '.join(map(duration, ends))})" if ends else "")
+
+
 def size(count: float) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:

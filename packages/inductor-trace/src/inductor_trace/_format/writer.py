@@ -81,6 +81,7 @@ class Writer:
                 self.write_process()
         places = (compile, compile.recompile, compile.failure, *compile.graph_breaks)
         self._copy_sources(place.file for place in places if place and place.file)
+        self._copy_sources(size.file for size in compile.fixed_sizes)
 
     def write_graph(self, graph: Graph, files: Mapping[str, str | bytes]) -> None:
         self._copy_sources({frame.file for origin in graph.origins for frame in origin.stack})

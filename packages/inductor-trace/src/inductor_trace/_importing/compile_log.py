@@ -52,6 +52,8 @@ class CompileLog:
             write_atomic(self._folder / layout.GUARDS_FILE, text)
             return
         self.extra.add_payload(kind, text)
+        if kind in records.CACHE_BYPASSES:
+            self.context.cache_bypassed(loose_json(text))
         if kind in records.IS_CACHE_HIT:
             self._texts.cached = records.IS_CACHE_HIT[kind]
         elif kind == records.NODE_MAPPINGS:

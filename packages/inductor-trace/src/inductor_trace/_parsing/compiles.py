@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .._common.frames import user_frame
-from .._format.model import Compile, Frame
+from .._common.frames import user_frame, user_frames
+from .._format.model import Compile, FixedSize, Frame
 from .._format.times import Span
 from . import messages
 from .phases import PhaseClock
-from .stacks import function_name
+from .stacks import function_name, variable
 
 # Spans that begin a compile with no frame id: AOTInductor, and direct calls of Inductor.
 AOT_SPAN = "compile_fx_aot"
@@ -27,11 +27,15 @@ class Context:
 
     compile: Compile
     is_recompile: bool = False
-    caller: Frame | None = None
+    callers: Sequence[Frame] = ()
     root_variable: str | None = None
     pre_grad_graph: str | None = None
     failed_guards: Sequence[str] | None = None
     spans: list[Span] = field(default_factory=list)
+
+    @property
+    def caller(self) -> Frame | None:
+        return self.callers[-1] if self.callers else None
 
     def clock(self) -> PhaseClock:
         return PhaseClock(self.compile.phases, self.spans)
@@ -41,12 +45,12 @@ class Context:
         *callers, function = stack
         self.compile.function = function_name(function.function)
         self.compile.file, self.compile.line = function.file, function.line
-        self.caller = user_frame(callers)
+        self.callers = user_frames(callers)
         if self.failed_guards is not None:  # Some versions of torch log those first.
             self.recompiled(self.failed_guards)
 
     def graph_break(self, text: str) -> None:
-        new = messages.graph_break(text)
+        new = messages.graph_break(text, self.callers)
         known = {(old.file, old.line, old.reason) for old in self.compile.graph_breaks}
         # Dynamo traces a frame again after a break, and may report it again.
         if (new.file, new.line, new.reason) not in known:
@@ -54,7 +58,15 @@ class Context:
 
     def recompiled(self, guards: str | Sequence[str]) -> None:
         self.failed_guards = [guards] if isinstance(guards, str) else guards
-        self.compile.recompile = messages.recompile(self.compile, self.failed_guards, self.caller)
+        self.compile.recompile = messages.recompile(self.compile, self.failed_guards, self.callers)
+
+    def size_fixed(self, sources: Sequence[str], stack: Sequence[Frame]) -> None:
+        if frame := user_frame(stack):
+            new = (FixedSize(variable(source), frame.file, frame.line) for source in sources)
+            self.compile.fixed_sizes = list(dict.fromkeys([*self.compile.fixed_sizes, *new]))
+
+    def cache_bypassed(self, facts: object) -> None:
+        self.compile.cache_bypass = self.compile.cache_bypass or messages.bypass_reason(facts)
 
     def inductor_failed(self, error: Exception, blamed: Frame | None) -> None:
         """`blamed` is the line of the node or kernel that Inductor failed on, if that is known."""
@@ -111,12 +123,14 @@ class Compiles:
         compile = Compile(id=self.unique(name), function=function, started=now)
         frame, _, number = (frame_id or "").rpartition("/")
         is_recompile = span != AOT_SPAN and frame != "" and number != "0"
+        context = Context(compile, is_recompile)
         # Past the recompile limit, torch does not say which function it is about.
         if is_recompile and (first := self._latest.get(_name(f"{frame}/0"))):
             known = first.compile
             compile.function, compile.file, compile.line = known.function, known.file, known.line
-        self._latest[name] = Context(compile, is_recompile)
-        return self._latest[name]
+            context.callers = first.callers
+        self._latest[name] = context
+        return context
 
     def unique(self, name: str) -> str:
         self._taken[name] += 1

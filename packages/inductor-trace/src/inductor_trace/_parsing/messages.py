@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from .._common.frames import user_frame
 from .._format.model import Compile, Failure, Frame, GraphBreak, Recompile
@@ -14,21 +14,15 @@ _HEADLINE = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.+)", 
 _EMPTY_HINTS = ("Please report an issue", "This graph break is fundamental", "This is likely to be")
 _MAX_DETAILS = 20_000
 
-GuardKind = Literal["shape", "mode", "dtype", "constant"]
-# The first that matches decides.
-_GUARD_KINDS: dict[GuardKind, str] = {
-    "shape": r"(size|stride) mismatch",
-    "mode": r"GLOBAL_STATE|requires_grad|\.training",
-    "dtype": r"dtype mismatch",
-    "constant": r" == ",
-}
+_SIZE_GUARD = re.compile(r"tensor '(.+)' size mismatch at index (\d+)")
+_VALUES = re.compile(r"\. expected .*|(?<= ==) .*")
 
 
-def graph_break(text: str) -> GraphBreak:
+def graph_break(text: str, callers: Sequence[Frame] = ()) -> GraphBreak:
     message = text.split("\nTraceback (most recent call last)")[0].removesuffix("NoneType: None\n")
     explanation, _, stack = message.partition("User code traceback:")
     place: tuple[str | None, int | None] = (None, None)
-    if frame := user_frame(stack_in(stack)):
+    if (frames := stack_in(stack)) and (frame := user_frame([*callers, *frames])):
         place = frame.file, frame.line
     elif match := re.search(r"in user code at (.+):(\d+)", explanation):
         place = match[1], int(match[2])
@@ -43,10 +37,10 @@ def graph_break(text: str) -> GraphBreak:
     )
 
 
-def recompile(compile: Compile, guards: Sequence[str], caller: Frame | None) -> Recompile:
+def recompile(compile: Compile, guards: Sequence[str], callers: Sequence[Frame]) -> Recompile:
     """`guards` has one failure for each earlier compile, the most recently used first."""
     first = guards[0] if guards else "Dynamo gave no reason"
-    frame = user_frame(stack_in(first)) or caller
+    frame = user_frame([*callers, *stack_in(first)])
     return Recompile(
         reason=_guard(first),
         file=frame.file if frame else compile.file,
@@ -74,9 +68,26 @@ def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) 
     )
 
 
-def guard_kind(guard: str) -> GuardKind | None:
-    """What a failed guard, as in `Recompile.reason`, was about."""
-    return next((kind for kind, pattern in _GUARD_KINDS.items() if re.search(pattern, guard)), None)
+def bypass_reason(facts: object) -> str | None:
+    reason = facts.get("cache_bypass_reason") if isinstance(facts, dict) else None
+    return _headline(str(reason)) if reason else None
+
+
+def guard_subject(guard: str) -> str:
+    """A failed guard, as in `Recompile.reason`, without the values that it met."""
+    return _VALUES.sub("", guard)
+
+
+def guarded_size(guard: str) -> str | None:
+    """The size that a guard failed on, as `FixedSize.source` has it."""
+    return f"{found[1]}.size()[{found[2]}]" if (found := _SIZE_GUARD.match(guard)) else None
+
+
+def is_break_of_optimizer(found: GraphBreak) -> bool:
+    """Torch's optimizers and schedulers break the graph on purpose, which a user cannot change."""
+    if "graph_break()" in found.reason:
+        return "/torch/optim/optimizer.py" in found.details
+    return "/torch/optim/lr_scheduler.py" in found.reason
 
 
 def _guard(text: str) -> str:

@@ -9,7 +9,7 @@ from importlib import resources
 import jinja2
 from rich.text import Text
 
-from .._analysis.diff.model import Change, Diff, Line
+from .._analysis.diff.model import Change, Diff, GraphTime, Line
 from .._common.text import counted, plain
 from .._format import words
 from .screen import Screen
@@ -30,8 +30,7 @@ class DiffScreen(Screen):
         if diff.times:
             self._heading("Kernel time in one run")
         for time in diff.times:
-            span = f"{words.duration(time.before_us)} -> {words.duration(time.after_us)}"
-            self._line(f"  {time.graph}  {span}  ", (f"{time.percent:+.0f}%", "bold"))
+            self._line(f"  {time.graph}  {both_times(time)}  ", (time_change(time), "bold"))
             self._table(
                 [
                     f"  {words.duration(item.before_us)} -> {words.duration(item.after_us)}",
@@ -40,7 +39,7 @@ class DiffScreen(Screen):
                 ]
                 for item in time.lines
             )
-        for note in diff.notes[:_NOTES]:
+        for note in (*diff.noisy, *diff.notes)[:_NOTES]:
             self._line((note, "yellow"))
 
     def _change(self, change: Change) -> None:
@@ -64,6 +63,15 @@ def headline(diff: Diff) -> str:
     return "The comparison is incomplete, and found no change" if diff.is_partial else "No changes"
 
 
+def both_times(time: GraphTime) -> str:
+    sides = (time.before_us, time.before_range_us), (time.after_us, time.after_range_us)
+    return " -> ".join(words.ranged(*side) for side in sides)
+
+
+def time_change(time: GraphTime) -> str:
+    return f"{time.percent:+.0f}%" + ", within noise" * time.within_noise
+
+
 def listed(names: Sequence[str]) -> str:
     counts = Counter(names).items()
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
@@ -73,6 +81,7 @@ def render_diff(diff: Diff, before: str, after: str) -> str:
     page = resources.files(__package__) / "page"
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(duration=words.duration, listed=listed)
+    environment.filters.update(both_times=both_times, time_change=time_change)
     return environment.from_string((page / "diff.html").read_text("utf-8")).render(
         diff=diff,
         headline=headline(diff),

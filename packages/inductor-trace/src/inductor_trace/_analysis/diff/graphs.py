@@ -127,7 +127,16 @@ def time(before: GraphSide, after: GraphSide) -> GraphTime | None:
     totals = [one.graph.total_us / one.graph.runs for one in (before, after)]
     # First the lines that changed in the same direction as the total.
     moved.sort(key=lambda item: item.after_us - item.before_us, reverse=totals[1] > totals[0])
-    return GraphTime(after.graph.id, totals[0], totals[1], tuple(moved[:_MOVERS]))
+    old, new = _range(before.graph), _range(after.graph)
+    # An older trace has only its mean.
+    lows, highs = zip(old or (totals[0],) * 2, new or (totals[1],) * 2, strict=True)
+    movers, noise = tuple(moved[:_MOVERS]), max(lows) <= min(highs)
+    return GraphTime(after.graph.id, totals[0], totals[1], movers, old, new, noise)
+
+
+def _range(graph: Graph) -> tuple[float, float] | None:
+    mean = graph.total_us / graph.runs
+    return graph.spread and (mean * graph.spread[0], mean * graph.spread[1])
 
 
 def _unpaired_operators(

@@ -60,6 +60,11 @@ class GraphTime(Struct, frozen=True):
     after_us: float
     lines: tuple[LineTime, ...]
     """The lines whose time has changed most."""
+    before_range_us: tuple[float, float] | None = None
+    """A quick run and a slow one."""
+    after_range_us: tuple[float, float] | None = None
+    within_noise: bool = False
+    """The two ranges overlap."""
 
     @property
     def percent(self) -> float:
@@ -75,6 +80,8 @@ class Diff(Struct, frozen=True):
     """Why a change may be missing from `changes`."""
     untimed: tuple[str, ...] = ()
     """With a time threshold, the graphs that it could not be applied to."""
+    noisy: tuple[str, ...] = ()
+    """With a time threshold, the graphs that are past it, but within their noise."""
 
     @property
     def is_partial(self) -> bool:

@@ -49,17 +49,24 @@ def compare(before: Side, after: Side, time_threshold: float | None = None) -> D
         for name, trace in sides
         for reason in why_incomplete(trace, times=time_threshold is not None)
     ]
-    untimed = []
+    untimed, noisy = [], []
     if time_threshold is not None:
         if not times and pairs:
             raise TraceError("a time threshold needs two traces that were recorded with --profile")
-        changes += [_time(time) for time in times if abs(time.percent) > time_threshold]
+        moved = [time for time in times if abs(time.percent) > time_threshold]
+        changes += [_time(time) for time in moved if not time.within_noise]
+        noisy = [
+            f"{time.graph} differs by {time.percent:+.0f}%, which is within its noise; "
+            "record more runs on an idle machine"
+            for time in moved
+            if time.within_noise
+        ]
         untimed = [
             f"{other.graph.id} was timed in only one of the traces"
             for one, other in pairs
             if bool(one.graph.total_us) != bool(other.graph.total_us)
         ] or ([] if times else ["the traces have no graph in common"])
-    return Diff(_grouped(changes), tuple(times), tuple(notes), tuple(incomplete), tuple(untimed))
+    return Diff(_grouped(changes), tuple(times), *map(tuple, (notes, incomplete, untimed, noisy)))
 
 
 def compare_graphs(before: Side, one: Graph, after: Side, other: Graph) -> Diff:
@@ -72,11 +79,18 @@ def _pair_graphs(before: Side, after: Side) -> Pairing[GraphSide]:
         compile = item.side.compile_of(item.graph)
         return item.graph.kind, compile.function
 
+    def exact(item: GraphSide) -> Hashable:
+        return signatures.signature(item.graph)
+
     def kernels(item: GraphSide) -> Hashable:
         return function(item), tuple(signatures.kernel(c.kernel) for c in item.graph.calls)
 
-    old, new = ([GraphSide(side, graph) for graph in side.trace.graphs] for side in (before, after))
-    pairs, old, new = pair(old, new, lambda item: signatures.signature(item.graph), kernels)
+    # Of graphs that are equally alike, those that ran most are paired.
+    old, new = (
+        [GraphSide(side, graph) for graph in sorted(side.trace.graphs, key=lambda g: -g.runs)]
+        for side in (before, after)
+    )
+    pairs, old, new = pair(old, new, exact, kernels)
     counts = {item: Counter(node.op for node in item.graph.nodes) for item in (*old, *new)}
 
     def similarity(one: GraphSide, other: GraphSide) -> float:

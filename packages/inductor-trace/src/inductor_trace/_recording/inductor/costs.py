@@ -36,6 +36,9 @@ _NOT_ARITHMETIC = frozenset(
     ]
 )
 
+# Each random number takes ten rounds of Philox, of about ten operations.
+_COSTLY = dict.fromkeys(["rand", "randn", "randint64"], 100)
+
 
 class Sizes:
     """The symbolic sizes that a graph gets from its inputs."""
@@ -133,7 +136,8 @@ def flops(leaf: Any, node: fx.Node | None) -> sympy.Expr | None:
     """Of one scheduler node, which ends in the FX node `node`. None if there is no formula."""
     if not (leaf.is_extern() or leaf.is_template()):
         counts = leaf._body.op_counts.items()
-        return loop_elements(leaf) * sum(n for op, n in counts if op not in _NOT_ARITHMETIC)
+        work = (n * _COSTLY.get(op, 1) for op, n in counts if op not in _NOT_ARITHMETIC)
+        return loop_elements(leaf) * sum(work)
     if node is not None and isinstance(node.target, torch._ops.OpOverload):
         inputs = _shapes(fx.node.map_arg(node.args, lambda argument: argument.meta.get("val")))
         return _formula(target_name(node.target), inputs, _shapes(node.meta.get("val")), node.args)

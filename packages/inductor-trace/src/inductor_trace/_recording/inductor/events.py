@@ -7,6 +7,7 @@ compile. So the function that emits them is wrapped instead, and only these few 
 
 from __future__ import annotations
 
+import json
 import sys
 import traceback
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from ..._format.layout import GUARDS_FILE, PRE_GRAD
 from ..._format.model import Frame
 from ..._parsing import records
 from ..._parsing.compiles import Context
+from ..._parsing.stacks import stack_in
 from ..session import Session
 from .collector import Collector
 
@@ -57,6 +59,10 @@ def _compile_record(
         context.graph_break(payload())
     elif name == records.RECOMPILE:
         context.recompiled(payload())
+    elif name == records.FIXED_SIZE:
+        context.size_fixed(metadata()["sources"], _traced_stack())
+    elif name in records.CACHE_BYPASSES:
+        context.cache_bypassed(json.loads(payload()))
     elif name in (records.METRICS, records.BACKWARD_METRICS):
         metrics = metadata()
         context.ended(metrics)
@@ -89,6 +95,15 @@ def _span(session: Session, event: dict[str, Any]) -> None:
 def _callers() -> list[Frame]:
     stack = reversed(list(traceback.walk_stack(None)))
     return [Frame(at.f_code.co_filename, line or 0, at.f_code.co_name) for at, line in stack]
+
+
+def _traced_stack() -> list[Frame]:
+    """The user's stack for what Inductor is lowering, or AOTAutograd or Dynamo is tracing."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    node = virtualized and getattr(virtualized.V.graph, "current_node", None)
+    meta = node.meta if node else torch.fx.traceback.get_current_meta()
+    traced = torch._guards.TracingContext.extract_stack()
+    return stack_in(meta.get("stack_trace") or "".join(traceback.format_list(traced)))
 
 
 def _frame(frame: dict[str, Any]) -> Frame:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
 from ..._format.graph_files import GraphData
 from ..._format.model import Graph
-from ..._format.times import CallTime, Times
+from ..._format.times import CallTime, Peaks, Times
+from .spread import Run, spread
 
 _SAVE_EVERY_SECONDS = 5.0
 # Bytes and FLOPs are averaged over this many of the sizes that a dynamic graph ran with.
 _MAX_SIZES = 64
+_RUNS_FOR_SPREAD = 1024  # the latest
 
 
 class Tally:
@@ -31,6 +33,7 @@ class Tally:
         self._counts = [0] * len(graph.calls)
         self._totals_us = [0.0] * len(graph.calls)
         self._sizes: Counter[tuple[int, ...]] = Counter()
+        self._latest: deque[Run] = deque(maxlen=_RUNS_FOR_SPREAD)
         self._saved_runs, self._saved_at = 0, 0.0
         self._lock = threading.Lock()
 
@@ -40,7 +43,9 @@ class Tally:
             for index, dim in self._symbols.values()
         )
 
-    def add(self, samples: Iterable[tuple[int, float]] | None, sizes: tuple[int, ...]) -> None:
+    def add(
+        self, samples: Sequence[tuple[int, float]] | None, sizes: tuple[int, ...], on_cpu: float = 1
+    ) -> None:
         """Count a run. `samples` has calls and their microseconds; None if it was not timed."""
         with self._lock:
             self.runs += 1
@@ -57,10 +62,15 @@ class Tally:
             if self.runs > 1:
                 self._timed_runs += 1
                 self._sizes[sizes] += 1
+                self._latest.append(Run(sizes, sum(time for _, time in samples), on_cpu))
+
+    @property
+    def timed(self) -> bool:
+        return self._timed_runs > 0
 
     @property
     def unsaved(self) -> bool:
-        return self._timed_runs > 0 and self.runs > self._saved_runs
+        return self.timed and self.runs > self._saved_runs
 
     @property
     def due(self) -> bool:
@@ -68,7 +78,7 @@ class Tally:
         waited = time.monotonic() - self._saved_at
         return self.unsaved and (self.runs >= 2 * self._saved_runs or waited > _SAVE_EVERY_SECONDS)
 
-    def take_times(self) -> Times:
+    def take_times(self, peaks: dict[str, Peaks]) -> Times:
         with self._lock:
             self._saved_runs, self._saved_at = self.runs, time.monotonic()
             # Where only some runs were timed, they stand for the others.
@@ -86,7 +96,7 @@ class Tally:
                     self._counts, self._totals_us, self._costs, strict=True
                 )
             )
-            return Times(self.runs - 1, calls)
+            return Times(self.runs - 1, calls, spread(self._latest), peaks)
 
     def _mean(self, formula: str | None, sizes: list[tuple[tuple[int, ...], int]]) -> int | None:
         if formula is None or formula.isdigit():

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 from typing import Any
 from unittest import mock
 
@@ -21,8 +21,10 @@ from torch.utils import _pytree as pytree
 from ..._format.gaps import Missing
 from ..._format.graph_files import GraphData
 from ..._format.model import Graph
+from ..._format.times import Peaks
 from ..patches import Patches
 from ..session import Session
+from . import peaks
 from .cpp_ranges import RANGE_PREFIX
 from .probes import add_probes
 from .tally import Tally
@@ -48,6 +50,18 @@ class _Stopwatch:
     def __exit__(self, *_: object) -> None:
         end = perf_counter_ns()
         self._samples.append((self._call, (end - self._start) / 1e3))
+
+
+class _OnCpu:
+    """Measures the share of a block in which its thread had a core."""
+
+    def __enter__(self) -> _OnCpu:
+        self._wall, self._cpu = perf_counter_ns(), thread_time_ns()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cpu = thread_time_ns() - self._cpu
+        self.share = min(cpu / (perf_counter_ns() - self._wall or 1), 1.0)
 
 
 class _Thread(threading.local):
@@ -85,6 +99,7 @@ class Timer:
         self._tallies: dict[str, Tally] = {}
         self._graphs: dict[int, tuple[weakref.ref[Any], Tally]] = {}
         self._packages: weakref.WeakKeyDictionary[Any, _Package] = weakref.WeakKeyDictionary()
+        self._peaks: dict[str, Peaks] = {}
 
     def watch(self, compiled: Any, graph: Graph, data: GraphData, patches: Patches) -> None:
         """Prepare to time `compiled`, which Inductor has just built or loaded."""
@@ -105,20 +120,21 @@ class Timer:
         sizes = self._sizes(tally, inputs)
         devices = {device for device in tally.devices if device not in (None, "cpu")}
         samples: Samples | None
+        on_cpu = _OnCpu()
         if _has_clocks(tally):
             clocked: Samples = []
             samples = clocked
-            with _probing(lambda number: _Stopwatch(clocked, number)):
+            with _probing(lambda number: _Stopwatch(clocked, number)), on_cpu:
                 result = call(compiled, inputs)
         elif devices and compiled.fx_kwargs.get("cudagraphs"):
             reason = "CUDA graphs replay all its kernels at once; compile without them to time it"
             self._session.gap(f"{_PART} of {tally.graph_id}", reason)
             return call(compiled, inputs)
         else:
-            with self._profiled(tally.runs, devices.pop() if devices else None) as events:
+            with self._profiled(tally.runs, next(iter(devices), None)) as events, on_cpu:
                 result = call(compiled, inputs)
             samples = _samples(events, tally)
-        self._count(tally, samples, sizes)
+        self._count(tally, samples, sizes, 1 if devices else on_cpu.share)
         return result
 
     def run_package(
@@ -127,7 +143,7 @@ class Timer:
         package = self._packages.setdefault(model, _Package())
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         device = next((t.device.type for t in tensors if t.device.type != "cpu"), None)
-        with self._profiled(package.runs, device) as events:
+        with self._profiled(package.runs, device) as events, _OnCpu() as on_cpu:
             result = call(model, *args, **kwargs)
         package.runs += 1
         with self._session.guard(_PART):
@@ -135,13 +151,18 @@ class Timer:
                 package.tally = self._identify(events)
             if package.tally:
                 sizes = self._sizes(package.tally, _package_inputs(model, args, kwargs))
-                self._count(package.tally, _samples(events, package.tally), sizes)
+                samples = _samples(events, package.tally)
+                self._count(package.tally, samples, sizes, 1 if device else on_cpu.share)
         return result
 
     def flush(self) -> None:
-        for tally in self._tallies.values():
-            if tally.unsaved:
-                self._save(tally)
+        timed = [tally for tally in self._tallies.values() if tally.timed]
+        for device in {device or "cpu" for tally in timed for device in tally.devices}:
+            with self._session.guard(f"the peak rates of {device}"):
+                if found := peaks.measure(device):
+                    self._peaks[device] = found
+        for tally in timed:
+            self._save(tally)
 
     def _identify(self, events: list[Any]) -> Tally | None:
         for tally in self._tallies.values():
@@ -182,15 +203,17 @@ class Timer:
             return tally.sizes_of(inputs)
         return None
 
-    def _count(self, tally: Tally, samples: Samples | None, sizes: tuple[int, ...] | None) -> None:
+    def _count(
+        self, tally: Tally, samples: Samples | None, sizes: tuple[int, ...] | None, on_cpu: float
+    ) -> None:
         if sizes is not None:
-            tally.add(samples, sizes)
+            tally.add(samples, sizes, on_cpu)
             if tally.due:
                 self._save(tally)
 
     def _save(self, tally: Tally) -> None:
         with self._session.guard(_PART):
-            self._session.writer.write_times(tally.graph_id, tally.take_times())
+            self._session.writer.write_times(tally.graph_id, tally.take_times(self._peaks))
 
 
 def _has_clocks(tally: Tally) -> bool:

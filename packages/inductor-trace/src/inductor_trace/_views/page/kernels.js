@@ -18,7 +18,7 @@ const COLUMNS = {
   flops: () => ({ title: "FLOPs", width: "70px", number: true, value: (row) => row.flops, show: (row) => amount(row.flops) }),
   gb: () => ({ title: "GB/s", width: "60px", number: true, value: (row) => row.gb, show: (row) => rate(row.gb) }),
   gflops: () => ({ title: "GFLOP/s", width: "78px", number: true, value: (row) => row.gflops, show: (row) => rate(row.gflops) }),
-  bound: () => ({ title: "Bound by", help: "Judged from bytes and FLOPs", width: "82px", value: (row) => row.bound, show: (row) => boundTag(row.bound) }),
+  bound: () => ({ title: "Bound by", help: "Judged from bytes and FLOPs, beside the peaks of the machine if it was timed", width: "82px", value: (row) => row.bound, show: (row) => boundTag(row.bound) }),
   source: () => ({
     title: "Main line", width: "190px",
     value: (row) => topCall(row).sources.map((source) => placeName(source.file, source.line))[0],

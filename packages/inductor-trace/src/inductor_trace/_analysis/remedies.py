@@ -1,0 +1,59 @@
+"""Remedies for kinds of graph breaks, recompiles and cache bypasses.
+
+`tests/test_remedies.py` follows each one on a program. A cause that has no such test gets none.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+_SET = "Set torch._dynamo.config.{} = True."
+SIZE_VARIES = (
+    "Call torch._dynamo.maybe_mark_dynamic(tensor, dim) before the first call, or pad to one size."
+)
+SIZE_IS_FIXED = "Pad the input to a few fixed sizes."
+
+# The first pattern that is found in the reason decides.
+_BREAKS = {
+    r"operator `print`|logging\.Logger|_warnings\.warn|builtin `time\.": (
+        "Move it out of the function, or put it under `if not torch.compiler.is_compiling():`, "
+        "which skips it."
+    ),
+    r"Tensor\.item\(\)|aten\._local_scalar_dense": _SET.format("capture_scalar_outputs"),
+    r"^Dynamic shape operator": _SET.format("capture_dynamic_output_shape_ops"),
+    r"^Data-dependent branching": "Use torch.where or torch.cond in place of the branch.",
+    r"RNN, GRU, or LSTM": _SET.format("allow_rnn"),
+    r"Tensor\.backward\(\)": "Return the loss, and call backward() outside the function.",
+}
+_GUARDS = {
+    r"^2 <= .*size\(\)": "Sizes 0 and 1 get their own code. Pad this dimension to 2.",
+    r"stride mismatch": "Call .contiguous() on the input before the call.",
+    r"dtype mismatch": "Convert the input before the call.",
+    r"\['lr'\] == ": "Give the optimizer its learning rate as a tensor.",
+    r"^[\w.]+\.\w+ is None$": "If the first call sets this attribute, set it before that call.",
+    r"^(?!len\(|.*param_groups)\S+ == -?[\d.]+(e-?\d+)?$": "Keep this number in a tensor.",
+}
+_BYPASSES = {
+    r"autograd_function_apply": (
+        "Set torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True, "
+        "and clear the cache when you edit the Function."
+    ),
+    r"post grad custom pass": "Make the pass a CustomGraphPass whose uuid() changes with its code.",
+}
+
+
+def for_break(reason: str) -> str:
+    return _first(_BREAKS, reason)
+
+
+def for_guard(reason: str) -> str:
+    return _first(_GUARDS, reason)
+
+
+def for_bypass(reason: str) -> str:
+    return _first(_BYPASSES, reason)
+
+
+def _first(remedies: Mapping[str, str], reason: str) -> str:
+    return next((text for pattern, text in remedies.items() if re.search(pattern, reason)), "")
