@@ -1,5 +1,7 @@
 """Graph breaks, recompiles and failed compiles, each with its reason and the user's line."""
 
+import re
+
 import pytest
 import torch
 
@@ -58,7 +60,11 @@ def test_recompiles_and_their_limit(traced):
     assert [recompile.hit_limit for recompile in trace.recompiles] == [False, False, True]
     assert len(last.guards) == 3
     assert (trace.failures, trace.graph_breaks) == ((), ())
-    assert "1. f recompiled 2 times" in cli("show", traced.folder).stdout
+    shown = cli("show", traced.folder).stdout
+    assert re.search(
+        r"1\. f recompiled 1 time \(.*\) and hit the recompile limit.*\n +name ==", shown
+    )
+    assert re.search(r"2\. f recompiled 1 time .*\n +tensor 'x' size mismatch", shown)
 
 
 def test_ids_stay_distinct_after_a_reset(traced):
