@@ -14,15 +14,16 @@ from pt2_common._version import __version__
 CASE = "--config --import --json --memory --target --timeout"
 ACCURACY = "--accuracy --no-accuracy --check-str"
 OUTPUT = "-o --output --force"
+THRESHOLDS = "--time-threshold --step-threshold --compile-threshold --memory-threshold"
 FLAGS = {
     "inductor-trace": {
-        "run": f"{OUTPUT} -q --quiet -m --profile --cprofile --save-inputs --skip",
+        "run": f"{OUTPUT} -q --quiet -m --profile --memory --cprofile --save-inputs --skip",
         "import": f"{OUTPUT} -q --quiet --max-record-mb",
         "show": "--json --kernel --line",
         "report": OUTPUT,
-        "diff": f"{OUTPUT} --json --time-threshold",
+        "diff": f"{OUTPUT} --json {THRESHOLDS}",
         "check": "--json --against --max-graph-breaks --max-kernels --max-recompiles "
-        "--time-threshold",
+        f"--max-memory-mb {THRESHOLDS}",
         "replay": f"{OUTPUT} --json --config --import --trust",
         "pack": OUTPUT,
         "timeline": OUTPUT,

@@ -59,6 +59,11 @@ def user_frame(frames: Iterable[AnyFrame]) -> AnyFrame | None:
     return next(reversed(user_frames(frames)), None)
 
 
+def is_users(file: str) -> bool:
+    """Whether a file lies outside torch and this toolkit."""
+    return not _is_machinery(file) and _path_in_torch(file) is None
+
+
 @lru_cache(maxsize=4096)
 def _is_machinery(file: str) -> bool:
     if _GENERATED.search(file.replace("\\", "/")):

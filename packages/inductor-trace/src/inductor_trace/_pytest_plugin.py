@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from ._analysis.check import Limits, violations
+from ._format.gaps import Missing
 from ._recording.record import record
 
 _VIEWS = ("report", "graph_diagram", "orig_fx_graph_diagram")
@@ -34,7 +35,9 @@ def compile_gate(tmp_path: Path) -> Callable[..., AbstractContextManager[Path]]:
         limits = Limits(against=None if against is None else Path(against), **numeric)
         folder = tmp_path / f"compile-gate-{next(numbers)}"
         torch.compiler.reset()
-        with record(folder, profile=limits.time_threshold is not None, skip=_VIEWS):
+        needs = set(limits.needs())
+        profile, memory = bool(needs - {Missing.MEMORY}), Missing.MEMORY in needs
+        with record(folder, profile=profile, memory=memory, skip=_VIEWS):
             yield folder
         if found := violations(folder, limits):
             pytest.fail("\n".join([*map(str, found), f"The trace: {folder}"]), pytrace=False)

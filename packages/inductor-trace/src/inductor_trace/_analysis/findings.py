@@ -1,20 +1,25 @@
-"""What to fix first: what did not compile, then what compiles too often, then what is slow."""
+"""What to fix first: what did not compile, and then the rest by the time that it takes.
+
+Without times, what compiles too often comes before what is large.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._common.frames import user_frame
 from .._common.text import counted
 from .._format import words
 from .._format.model import Call, Compile, Failure, Frame, GraphBreak, Recompile, Trace
 from .._parsing.messages import guard_subject, guarded_size, is_break_of_optimizer
-from . import remedies
+from . import account, remedies
 from .ranks import Difference
 from .totals import Totals
 
@@ -31,6 +36,8 @@ class Finding(Struct, frozen=True):
     line: int | None
     reason: str
     remedy: str = ""
+    time_us: float | None = None
+    """The time that it took in this run, which is the most that a fix can win."""
 
 
 def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[Finding]:
@@ -42,9 +49,11 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
         Finding("error", f"Compile failed ({f.error})", f.file, f.line, f.reason, _minify(trace, f))
         for f in trace.failures
     ]
-    breaks = [
-        _graph_break(found) for found in trace.graph_breaks if not is_break_of_optimizer(found)
-    ]
+    run = trace.run_time
+    own = [found for found in trace.graph_breaks if not is_break_of_optimizer(found)]
+    # Which break costs what is not known, so they share the time that all of them may cost.
+    lost = run and (run.between_graphs_us + run.parts.get("overhead", 0)) / max(len(own), 1)
+    breaks = [replace(_graph_break(found), time_us=lost) for found in own]
     found = [
         *diverging,
         *dict.fromkeys(failures),
@@ -52,12 +61,24 @@ def findings(trace: Trace, totals: Totals, ranks: Sequence[Difference]) -> list[
         *breaks,
         *_cache_bypasses(trace),
         *_hot_spots(trace, totals),
+        *(_outside(cost, trace) for cost in (account.notable_costs(run) if run else ())),
     ]
+    if run:
+        return sorted(found, key=_gain, reverse=True)
     return sorted(found, key=lambda item: ("error", "warning", "cost").index(item.severity))
+
+
+def _gain(finding: Finding) -> float:
+    """An error with no time, such as a failure or ranks that can hang, comes before all."""
+    if finding.time_us is None:
+        return math.inf if finding.severity == "error" else 0.0
+    return finding.time_us
 
 
 def why_no_times(trace: Trace, totals: Totals) -> str | None:
     """Why a trace has no kernels or no times, if it has none."""
+    if not trace.compiles and (trace.run_time or trace.memory):
+        return "Nothing was compiled, so there are no kernels to show."
     if not trace.compiles:
         return "Nothing was compiled: torch.compile starts only when its result is called."
     if not trace.graphs and trace.imported:
@@ -116,7 +137,9 @@ def _recompile(recompiles: list[Recompile], compiles: list[Compile]) -> Finding:
             file, line = fixed.file, fixed.line
             reason = f"This line needs the value of {size}, so each new size compiles again."
     title = f"{name} {' and '.join(events)}"
-    return Finding("error" if limit else "warning", title, file, line, reason, remedy)
+    # Past the limit, the cost is the eager calls, which are not timed apart.
+    time_us = None if limit else _seconds(compiles) * 1e6 or None
+    return Finding("error" if limit else "warning", title, file, line, reason, remedy, time_us)
 
 
 def _cache_bypasses(trace: Trace) -> Iterator[Finding]:
@@ -127,7 +150,8 @@ def _cache_bypasses(trace: Trace) -> Iterator[Finding]:
     for reason, compiles in groups.items():
         title = f"{counted(len(compiles), 'compile')}{_took(compiles)} cannot be cached in full"
         place = _place(trace, compiles[0])
-        yield Finding("warning", title, *place, reason, remedies.for_bypass(reason))
+        time_us = _seconds(compiles) * 1e6 or None
+        yield Finding("warning", title, *place, reason, remedies.for_bypass(reason), time_us)
 
 
 def _place(trace: Trace, compile: Compile) -> tuple[str | None, int | None]:
@@ -148,6 +172,16 @@ def _took(compiles: Sequence[Compile]) -> str:
     return f" ({words.duration(seconds * 1e6)})" if (seconds := _seconds(compiles)) else ""
 
 
+def _outside(cost: account.Cost, trace: Trace) -> Finding:
+    where = ", outside compiled graphs" if trace.compiles and cost.part != "overhead" else ""
+    title = f"{cost.share:.0%} of the running time is {account.NAMES[cost.part]}{where}"
+    reason, line = f"It took {words.duration(cost.time_us)}", cost.line
+    if line is None or cost.part == "overhead":
+        return Finding("cost", title, None, None, f"{reason}.", time_us=cost.time_us)
+    reason += f", {line.time_us / cost.time_us:.0%} of that on this line."
+    return Finding("cost", title, line.file, line.line, reason, time_us=cost.time_us)
+
+
 def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
     """These have no remedy: whether a setting or a precision helps can only be measured."""
     if not totals.timed:
@@ -157,13 +191,13 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
     if (share := sum(call.total_us for call in small) / totals.time_us) >= _MOSTLY_OVERHEAD:
         title = f"{share:.0%} of kernel time is in {counted(len(small), 'tiny call')}"
         reason = "Each moves so little data that launching it costs more than its work."
-        yield Finding("cost", title, None, None, reason)
+        yield Finding("cost", title, None, None, reason, time_us=share * totals.time_us)
     for total in totals.lines[:_HOT_SPOTS]:
         if total.share >= _NOTABLE:
             _, graph, call = total.parts[0]
             title = f"{total.share:.0%} of kernel time is on this line"
             reason = f"The largest call is {words.clip(call.kernel, 48)} ({graph.kind})"
-            yield Finding("cost", title, *total.key, f"{reason}{_limit(call)}.")
+            yield Finding("cost", title, *total.key, f"{reason}{_limit(call)}.", "", total.time_us)
     # A generated kernel spreads over many lines, so it can be large where none of them is.
     listed = {total.key for total in totals.lines[:_HOT_SPOTS]}
     for kernel in totals.kernels:
@@ -174,7 +208,7 @@ def _hot_spots(trace: Trace, totals: Totals) -> Iterator[Finding]:
         if (source.file, source.line) not in listed:
             title = f"{kernel.share:.0%} of kernel time is in one generated kernel"
             reason = f"It is {words.clip(call.kernel, 48)} ({graph.kind}){_limit(call)}."
-            yield Finding("cost", title, source.file, source.line, reason)
+            yield Finding("cost", title, source.file, source.line, reason, "", kernel.time_us)
             return
 
 

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from .._analysis.check import Limits, violations
-from .._analysis.diff.model import Diff
+from .._analysis.diff.model import Diff, Thresholds
 from .._analysis.diff.side import Side
 from .._analysis.diff.traces import compare
 from .._common.cli import Configs, Force, Imports, Json
@@ -29,6 +29,15 @@ Threshold = Annotated[
     float | None,
     typer.Option(metavar="PERCENT", min=0, help="Report a graph whose time changes by more."),
 ]
+StepThreshold = Annotated[
+    float | None, typer.Option(metavar="PERCENT", min=0, help="The same for the median step.")
+]
+CompileThreshold = Annotated[
+    float | None, typer.Option(metavar="PERCENT", min=0, help="The same for compile time.")
+]
+MemoryThreshold = Annotated[
+    float | None, typer.Option(metavar="PERCENT", min=0, help="The same for the peak of memory.")
+]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=0, help="The maximum on any rank.")]
 
 
@@ -36,6 +45,9 @@ def diff(
     before: Annotated[Path, typer.Argument(metavar="A", help="The earlier trace.")],
     after: Annotated[Path, typer.Argument(metavar="B", help="The later trace.")],
     time_threshold: Threshold = None,
+    step_threshold: StepThreshold = None,
+    compile_threshold: CompileThreshold = None,
+    memory_threshold: MemoryThreshold = None,
     json: Json = False,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Also write an HTML page.")
@@ -45,8 +57,14 @@ def diff(
     """Show what changed between two traces. Exits with 1 if anything did, or one is incomplete."""
     if output:
         refuse_to_replace(output, force)
+    thresholds = Thresholds(
+        time_threshold=time_threshold,
+        step_threshold=step_threshold,
+        compile_threshold=compile_threshold,
+        memory_threshold=memory_threshold,
+    )
     with opened(before) as one, opened(after) as other:
-        found = compare(Side(load(one), one), Side(load(other), other), time_threshold)
+        found = compare(Side(load(one), one), Side(load(other), other), thresholds)
     if output:
         write_file(output, render_diff(found, str(before), str(after)))
     if json:
@@ -61,11 +79,17 @@ def check(
     max_graph_breaks: Limit = None,
     max_recompiles: Limit = None,
     max_kernels: Limit = None,
+    max_memory_mb: Annotated[
+        float | None, typer.Option(metavar="MB", min=0, help="The highest peak on any rank.")
+    ] = None,
     against: Annotated[
         Path | None,
         typer.Option(metavar="BASELINE", help="Fail on new breaks or recompiles, or more kernels."),
     ] = None,
     time_threshold: Threshold = None,
+    step_threshold: StepThreshold = None,
+    compile_threshold: CompileThreshold = None,
+    memory_threshold: MemoryThreshold = None,
     json: Json = False,
 ) -> None:
     """Exit with 1 if a trace exceeds a limit, is worse than a baseline, or has a failed compile."""
@@ -73,8 +97,12 @@ def check(
         max_graph_breaks=max_graph_breaks,
         max_recompiles=max_recompiles,
         max_kernels=max_kernels,
+        max_memory_mb=max_memory_mb,
         against=against,
         time_threshold=time_threshold,
+        step_threshold=step_threshold,
+        compile_threshold=compile_threshold,
+        memory_threshold=memory_threshold,
     )
     noisy: list[str] = []
     found = violations(folder, limits, noisy.append)

@@ -33,7 +33,12 @@ def run(
     module: Annotated[
         bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
     ] = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Time every kernel call.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time the whole run, its steps and every kernel call.")
+    ] = False,
+    memory: Annotated[
+        bool, typer.Option("--memory", help="Find the peak of memory, and the lines that hold it.")
+    ] = False,
     cprofile: Annotated[
         bool, typer.Option("--cprofile", help="Keep a cProfile of each compile.")
     ] = False,
@@ -51,7 +56,7 @@ def run(
 
     The program's output and exit code stay as they are. The summary goes to standard error.
     """
-    options = make_options(profile, cprofile, skip or (), save_inputs)
+    options = make_options(profile, cprofile, skip or (), save_inputs, memory)
     check_program(program[0], module)
     arguments = ["-m", *program] if module else program
     folder = output.resolve()

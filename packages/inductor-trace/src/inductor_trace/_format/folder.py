@@ -23,6 +23,7 @@ class Options(Struct, frozen=True):
     cprofile: bool = False
     skip: frozenset[str] = frozenset()
     save_inputs: bool = False
+    memory: bool = False
 
 
 class Manifest(Struct, kw_only=True):
@@ -49,12 +50,14 @@ class _Versioned(Struct):
     format: int
 
 
-def make_options(profile: bool, cprofile: bool, skip: Iterable[str], save_inputs: bool) -> Options:
+def make_options(
+    profile: bool, cprofile: bool, skip: Iterable[str], save_inputs: bool, memory: bool
+) -> Options:
     words = [skip] if isinstance(skip, str) else skip
     names = frozenset(name.strip() for word in words for name in word.split(","))
     if unknown := sorted(names - set(ARTIFACTS)):
         raise TraceError(f"no artifact is named {unknown[0]!r}; choose from {', '.join(ARTIFACTS)}")
-    return Options(profile, cprofile, names, save_inputs)
+    return Options(profile, cprofile, names, save_inputs, memory)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ form: it is written only from `Missing`, and `missing_in` is the one place that 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from enum import Enum
 
 from . import words
@@ -30,6 +31,8 @@ class Missing(Enum):
     CALLS = "kernel calls"
     SOME_CALLS = "{} kernel calls"
     TIMES = "kernel times"
+    RUN_TIME = "the time of the whole run"
+    MEMORY = "memory"
 
     def part(self, *details: object) -> str:
         """The value of `Gap.part`."""
@@ -45,11 +48,14 @@ _ONLY_KERNELS = (
     Missing.CALLS,
     Missing.SOME_CALLS,
 )
+_MEASURES = {Missing.TIMES, Missing.RUN_TIME, Missing.MEMORY}
 
 
-def why_incomplete(trace: Trace, *, kernels: bool = True, times: bool = False) -> list[str]:
+def why_incomplete(
+    trace: Trace, *, kernels: bool = True, measures: Collection[Missing] = ()
+) -> list[str]:
     """The reasons why its counts may be too low. The keywords say what else is needed of it."""
-    unneeded = {None, *(() if kernels else _ONLY_KERNELS), *(() if times else [Missing.TIMES])}
+    unneeded = {None, *(() if kernels else _ONLY_KERNELS), *_MEASURES.difference(measures)}
     reasons = [f"{gap.part}: {gap.reason}" for gap in trace.gaps if missing_in(gap) not in unneeded]
     return [*filter(None, [words.abnormal_exit(trace.exit_code)]), *reasons]
 

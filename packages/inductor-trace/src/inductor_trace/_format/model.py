@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .times import Peaks
+from .times import Memory, Part, Peaks, RunTime
 
 GraphKind = Literal["inference", "forward", "backward"]
 CallKind = Literal["cpp", "triton", "template", "extern", "fallback"]
@@ -19,6 +19,7 @@ COMPUTE_BOUND_FLOPS_PER_BYTE = 8
 OVERHEAD_BOUND_BYTES = 32 * 1024
 # A call that reaches less than this share of both peaks is limited by something else.
 NEAR_PEAK = 0.15
+_MODEL_PARTS: tuple[Part, ...] = ("kernels", "model", "optimizer")
 
 
 class Frame(Struct, frozen=True):
@@ -286,6 +287,8 @@ class Process(Struct, kw_only=True):
     compiles: list[str] = []
     """The names of its folders under `compiles/`."""
     gaps: list[Gap] = []
+    run_time: RunTime | None = None
+    memory: Memory | None = None
 
 
 class Trace(Struct, frozen=True, kw_only=True):
@@ -303,6 +306,19 @@ class Trace(Struct, frozen=True, kw_only=True):
     compiles: tuple[Compile, ...]
     processes: tuple[Process, ...]
     gaps: tuple[Gap, ...]
+
+    @property
+    def run_time(self) -> RunTime | None:
+        """With `--profile`: that of the lowest rank's process with the most time in its model."""
+        found = [(p.rank, p.run_time) for p in self.processes if p.run_time]
+        found.sort(key=lambda it: (it[0], -sum(it[1].parts.get(p, 0) for p in _MODEL_PARTS)))
+        return found[0][1] if found else None
+
+    @property
+    def memory(self) -> Memory | None:
+        """With `--memory`: that of the process with the highest peak."""
+        found = (process.memory for process in self.processes if process.memory)
+        return max(found, key=lambda it: (it.device != "cpu", it.peak_bytes), default=None)
 
     def calls_at(self, file: str, line: int) -> list[tuple[Graph, Call]]:
         """The calls that do work for a line, or for code that the line calls.

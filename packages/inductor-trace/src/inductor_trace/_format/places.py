@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from .layout import source_path
-from .model import Trace
+from .model import Process, Trace
 from .storage import read_text
 
 
@@ -21,6 +21,7 @@ class Places:
         for events in (trace.graph_breaks, trace.recompiles, trace.failures, trace.compiles):
             files += [event.file for event in events if event.file]
         files += [size.file for compile in trace.compiles for size in compile.fixed_sizes]
+        files += [file for process in trace.processes for file in measured_files(process)]
         self.files = list(dict.fromkeys(files))
         endings = {file: _endings(file) for file in self.files}
         uses = Counter(end for ends in endings.values() for end in ends)
@@ -44,6 +45,17 @@ class Places:
     def code(self, file: str | None, line: int | None) -> str:
         lines = self.lines(file) if file else None
         return lines[line - 1].strip() if lines and line and 0 < line <= len(lines) else ""
+
+
+def measured_files(process: Process) -> list[str]:
+    """The source files that its times and its memory name."""
+    files: list[str | None] = []
+    if time := process.run_time:
+        files += [item.file for item in time.lines] + [item.file for item in time.shapes]
+        files.append(time.steps.file if time.steps else None)
+    if memory := process.memory:
+        files += [memory.peak_file, *(item.file for item in memory.lines)]
+    return list(filter(None, files))
 
 
 def _endings(file: str) -> list[str]:

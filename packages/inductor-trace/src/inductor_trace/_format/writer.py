@@ -15,7 +15,8 @@ from . import layout, storage
 from .folder import list_process
 from .liveness import InUse
 from .model import Compile, Gap, Graph, Process
-from .times import Span, Times
+from .places import measured_files
+from .times import Memory, RunTime, Span, Times
 
 
 class Writer:
@@ -90,6 +91,14 @@ class Writer:
 
     def write_times(self, graph_id: str, times: Times) -> None:
         storage.write(self.graph_folder(graph_id) / layout.TIMES_FILE, times)
+
+    def write_measured(self, measured: RunTime | Memory) -> None:
+        if isinstance(measured, RunTime):
+            self.process.run_time = measured
+        else:
+            self.process.memory = measured
+        self._copy_sources(measured_files(self.process))
+        self.write_process()
 
     def graph_folder(self, graph_id: str) -> Path:
         return self._folder / layout.GRAPHS / graph_id

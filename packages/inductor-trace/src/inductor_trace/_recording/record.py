@@ -32,6 +32,7 @@ def record(
     folder: str | os.PathLike[str],
     *,
     profile: bool = False,
+    memory: bool = False,
     cprofile: bool = False,
     skip: Iterable[str] = (),
     force: bool = False,
@@ -45,7 +46,8 @@ def record(
 
     Args:
         folder: A new or empty folder.
-        profile: Time every kernel call in the program's own runs.
+        profile: Time the whole block, its steps and every kernel call.
+        memory: Find the peak of memory, and the lines that hold it. This slows Python code down.
         cprofile: Keep a cProfile of each compile.
         skip: Names of artifacts to leave out.
         force: Replace an earlier trace in `folder`.
@@ -54,7 +56,7 @@ def record(
             trace. The archive holds copies of the source files that were compiled.
     """
     root = Path(folder).resolve()
-    options = make_options(profile, cprofile, skip, save_inputs)
+    options = make_options(profile, cprofile, skip, save_inputs, memory)
     if on_finish is not None and not callable(on_finish):
         raise TraceError(f"on_finish must be a function of the archive's path, not {on_finish!r}")
     import torch  # noqa: F401  (a traced process starts recording when it imports torch)
@@ -80,7 +82,7 @@ def join_launch() -> None:
         recorder = _new_recorder(folder, read_manifest(folder).options)
         _recorders.append(recorder)
         recorder.start()
-        atexit.register(recorder.flush)
+        atexit.register(recorder.finish)
 
 
 def _new_recorder(folder: Path, options: Options) -> Recorder:
@@ -89,7 +91,7 @@ def _new_recorder(folder: Path, options: Options) -> Recorder:
     recorder = Recorder(folder, options)
     # A forked worker ends without running atexit handlers.
     multiprocessing.util.register_after_fork(
-        recorder, lambda it: multiprocessing.util.Finalize(None, it.flush, exitpriority=0)
+        recorder, lambda it: multiprocessing.util.Finalize(None, it.finish, exitpriority=0)
     )
     return recorder
 

@@ -22,6 +22,7 @@ from .._format.folder import Options
 from .._format.gaps import in_graph
 from .._format.graph_files import GraphData, artifact_files, with_caller
 from .._format.model import Frame, Gap, Graph, Process
+from .._format.times import Memory, RunTime
 from .._format.writer import Writer
 from .._parsing.compiles import Compiles, Context
 from .._parsing.phases import RECORDING, PhaseClock
@@ -56,8 +57,13 @@ class Session:
         options: Options,
         torch_version: str,
         rank_and_size: Callable[[], tuple[int | None, int | None]],
+        on_compiling: Callable[[bool], None],
     ) -> None:
-        """`rank_and_size` returns this process's rank and the world size, where they are known."""
+        """`rank_and_size` returns this process's rank and the world size, where they are known.
+
+        `on_compiling` is told when a thread begins to compile, and when it has ended.
+        """
+        self._on_compiling = on_compiling
         self.options = options
         self._folder, self._torch_version, self._rank_and_size = (
             folder,
@@ -132,6 +138,8 @@ class Session:
 
     def begin_span(self, name: str, frame_id: str | None, now: float) -> None:
         # Dynamo can start on another frame in the middle of a compile.
+        if self.activity is None:
+            self._on_compiling(True)
         if self.activity is None or (name == "dynamo" and self.activity.clock.running):
             with self._lock:
                 context = self._compiles.for_span(name, frame_id, now)
@@ -145,11 +153,19 @@ class Session:
         activity.clock.end(name, now)
         if not activity.clock.running:
             self._thread.activities.pop()
-            self._end_activity(activity)
+            try:
+                self._end_activity(activity)
+            finally:
+                if self.activity is None:
+                    self._on_compiling(False)
 
     def save_compile(self, context: Context) -> None:
         with self._lock:
             self.writer.write_compile(context.compile)
+
+    def save_measured(self, measured: RunTime | Memory) -> None:
+        with self._lock:
+            self.writer.write_measured(measured)
 
     def log(self, file: str, line: str) -> None:
         if self.activity:

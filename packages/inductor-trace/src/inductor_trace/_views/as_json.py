@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from .._analysis import account
 from .._analysis.findings import findings
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
@@ -18,10 +19,13 @@ _LEFT_OUT = ("steps", "nodes", "origins")
 
 def as_json(trace: Trace) -> dict[str, Any]:
     ranks = Ranks(trace)
-    totals = Totals(ranks.deduplicated)
+    totals, run = Totals(ranks.deduplicated), trace.run_time
     return {
         **msgspec.structs.asdict(trace),
         "graphs": [_graph(graph) for graph in trace.graphs],
+        "time_us": run and account.summary(run),
+        "run_time": run,
+        "memory": trace.memory,
         "incomplete": why_incomplete(trace),
         "findings": findings(ranks.deduplicated, totals, ranks.differences),
         "rank_differences": ranks.differences,

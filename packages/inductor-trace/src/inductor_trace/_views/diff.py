@@ -9,7 +9,7 @@ from importlib import resources
 import jinja2
 from rich.text import Text
 
-from .._analysis.diff.model import Change, Diff, GraphTime, Line
+from .._analysis.diff.model import Change, Diff, GraphTime, Line, Measure
 from .._common.text import counted, plain
 from .._format import words
 from .screen import Screen
@@ -27,6 +27,9 @@ class DiffScreen(Screen):
         if len(diff.changes) > _CHANGES:
             self._line()
             self._line((f"and {len(diff.changes) - _CHANGES} more; --json lists them all", "dim"))
+        if diff.measures:
+            self._heading("The whole run")
+            self._table(map(measure_row, diff.measures), numbers=0)
         if diff.times:
             self._heading("Kernel time in one run")
         for time in diff.times:
@@ -72,6 +75,14 @@ def time_change(time: GraphTime) -> str:
     return f"{time.percent:+.0f}%" + ", within noise" * time.within_noise
 
 
+def measure_row(measure: Measure) -> tuple[str, str, str]:
+    sides = (measure.before, measure.before_range), (measure.after, measure.after_range)
+    both = (words.size(s[0]) if measure.subject == "memory" else words.ranged(*s) for s in sides)
+    remark = "within noise" if measure.within_noise else measure.caveat
+    change = ", ".join(filter(None, [f"{measure.percent:+.0f}%", remark]))
+    return measure.subject, " -> ".join(both), change
+
+
 def listed(names: Sequence[str]) -> str:
     counts = Counter(names).items()
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
@@ -81,7 +92,9 @@ def render_diff(diff: Diff, before: str, after: str) -> str:
     page = resources.files(__package__) / "page"
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(duration=words.duration, listed=listed)
-    environment.filters.update(both_times=both_times, time_change=time_change)
+    environment.filters.update(
+        both_times=both_times, time_change=time_change, measure_row=measure_row
+    )
     return environment.from_string((page / "diff.html").read_text("utf-8")).render(
         diff=diff,
         headline=headline(diff),

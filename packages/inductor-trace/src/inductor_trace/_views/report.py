@@ -18,6 +18,7 @@ from typing import Any
 
 import jinja2
 
+from .._analysis import account
 from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
@@ -25,17 +26,21 @@ from .._format import layout, storage
 from .._format.gaps import incomplete_note
 from .._format.model import Call, Compile, Graph, Source
 from .._format.places import Places
+from .._format.times import Memory, RunTime
+from . import measured
 from .diagrams import STYLES, Part
 
 _SCRIPTS = (
     "dom.js",
     "listing.js",
+    "measured.js",
     "summary.js",
     "kernels.js",
     "explore.js",
     "diagrams.js",
     "main.js",
 )
+_PLACES = 5
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,9 @@ class _Data:
             "whole": totals.whole,
             "notes": list(filter(None, notes)),
             "gaps": gaps,
-            "processes": trace.processes,
+            "processes": [{"torch": p.torch, "python": p.python} for p in trace.processes],
+            "runTime": trace.run_time and self._run_time(trace.run_time),
+            "memory": trace.memory and self._memory(trace.memory),
             "files": [
                 {"path": file, "name": places.name(file), "lines": places.lines(file)}
                 for file in places.files
@@ -143,6 +150,26 @@ class _Data:
             "stacks": [[(self._files[f.file], f.line) for f in o.stack] for o in graph.origins],
             "origins": {node.name: node.origins for node in graph.nodes},
             "calls": [call.nodes for call in graph.calls],
+        }
+
+    def _run_time(self, run: RunTime) -> dict[str, Any]:
+        notes = [measured.steps(run, self._places), *measured.shapes(run, self._places)[:_PLACES]]
+        return {
+            "whole": measured.whole_time(run),
+            "parts": [
+                {"name": account.NAMES[c.part], "time": c.time_us, "share": c.share, "line": c.line}
+                for c in account.costs(run)
+            ],
+            "notes": notes + [measured.SLOWED] * bool(self._trace.memory),
+        }
+
+    def _memory(self, memory: Memory) -> dict[str, Any]:
+        return {
+            "peak": measured.peak(memory, self._places),
+            "bytes": memory.peak_bytes,
+            "roles": measured.roles(memory),
+            "lines": memory.lines,
+            "step": memory.step,
         }
 
     def _files_of(self, compile: Compile) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.text import Text
 
+from .._analysis import account
 from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
@@ -19,9 +20,12 @@ from .._format.gaps import incomplete_note
 from .._format.layout import REPORT
 from .._format.model import Call, Graph, Source, Trace, Unfused
 from .._format.places import Places
+from .._format.times import Memory, RunTime
+from . import measured
 from .screen import Screen
 
 _FINDINGS, _KERNELS, _LINES, _MODULES, _PAIRS, _GAPS, _CALLS = 3, 5, 4, 3, 2, 3, 12
+_HOLDERS, _CURVE_WIDTH, _SMALLEST_PART = 6, 60, 0.01
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "cost": "bold"}
 
 
@@ -37,6 +41,10 @@ class Terminal(Screen):
     def summary(self) -> None:
         self._overview()
         self._findings()
+        if run := self.trace.run_time:
+            self._run_time(run)
+        if memory := self.trace.memory:
+            self._memory(memory)
         if self._totals.kernels:
             self._kernels()
             self._lines_and_modules()
@@ -105,6 +113,51 @@ class Terminal(Screen):
             self._line(f"   {item.reason}")
             if item.remedy:
                 self._line((f"   {item.remedy}", "green"))
+
+    def _run_time(self, run: RunTime) -> None:
+        self._heading(f"Time ({measured.whole_time(run)})")
+        self._table(
+            (
+                [
+                    f"{cost.share:.0%}",
+                    words.duration(cost.time_us),
+                    account.NAMES[cost.part],
+                    *self._quote(
+                        *((line.file, line.line) if (line := cost.line) else (None, None))
+                    ),
+                ]
+                for cost in account.costs(run)
+                if cost.share >= _SMALLEST_PART
+            ),
+            numbers=2,
+        )
+        for text in (measured.steps(run, self._places), *measured.shapes(run, self._places)[:1]):
+            self._line(f"  {text}")
+        if self.trace.memory:
+            self._line((f"  {measured.SLOWED}", "yellow"))
+
+    def _memory(self, memory: Memory) -> None:
+        self._heading(f"Memory (peak {measured.peak(memory, self._places)})")
+        self._line(f"  {measured.roles(memory)}", wrap=True)
+        self._table(
+            (
+                [
+                    f"{held.bytes / (memory.peak_bytes or 1):.0%}",
+                    words.size(held.bytes),
+                    held.role,
+                    f"x{held.tensors}",
+                    *self._quote(held.file, held.line, "no source line"),
+                ]
+                for held in memory.lines[:_HOLDERS]
+            ),
+            numbers=2,
+        )
+        if memory.step[1:] and self._console.encoding.startswith("utf"):
+            self._line("  Over that step: ", (measured.curve(memory.step, _CURVE_WIDTH), "magenta"))
+
+    def _quote(self, file: str | None, line: int | None, unknown: str = "") -> list[Text]:
+        place = self._places.place(file, line) if file else unknown
+        return [Text(plain(place), "cyan"), Text(plain(self._places.code(file, line)), "dim")]
 
     def _kernels(self) -> None:
         totals = self._totals

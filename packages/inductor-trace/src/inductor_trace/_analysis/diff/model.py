@@ -6,10 +6,31 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ..._format.gaps import Missing
+
+Measured = Literal["step time", "compile time", "memory"]
 Subject = Literal[
-    "graph", "kernel", "operators", "graph break", "recompile", "failure", "setting", "time"
+    "graph",
+    "kernel",
+    "operators",
+    "graph break",
+    "recompile",
+    "failure",
+    "setting",
+    "time",
+    Measured,
 ]
-How = Literal["added", "removed", "changed", "fused otherwise", "reordered", "slower", "faster"]
+How = Literal[
+    "added",
+    "removed",
+    "changed",
+    "fused otherwise",
+    "reordered",
+    "slower",
+    "faster",
+    "larger",
+    "smaller",
+]
 # Where the wording for people differs from the value in JSON.
 _WORDING: dict[How, str] = {"fused otherwise": "fused differently"}
 
@@ -71,6 +92,49 @@ class GraphTime(Struct, frozen=True):
         return 100 * (self.after_us / self.before_us - 1)
 
 
+class Measure(Struct, frozen=True):
+    """A figure of the whole run, in microseconds or bytes."""
+
+    subject: Measured
+    before: float
+    after: float
+    before_range: tuple[float, float] | None = None
+    after_range: tuple[float, float] | None = None
+    within_noise: bool = False
+    caveat: str | None = None
+    """Why the two say nothing about the program."""
+
+    @property
+    def percent(self) -> float:
+        return 100 * (self.after / self.before - 1)
+
+
+class Thresholds(Struct, frozen=True, kw_only=True):
+    """The percentages by which a figure may differ."""
+
+    time_threshold: float | None = None
+    step_threshold: float | None = None
+    compile_threshold: float | None = None
+    memory_threshold: float | None = None
+
+    def of_whole_run(self) -> dict[Measured, float]:
+        given: dict[Measured, float | None] = {
+            "step time": self.step_threshold,
+            "compile time": self.compile_threshold,
+            "memory": self.memory_threshold,
+        }
+        return {subject: value for subject, value in given.items() if value is not None}
+
+    def needs(self) -> list[Missing]:
+        """The measurements in which a gap makes a trace incomplete."""
+        given = {
+            Missing.TIMES: self.time_threshold,
+            Missing.RUN_TIME: self.step_threshold,
+            Missing.MEMORY: self.memory_threshold,
+        }
+        return [part for part, value in given.items() if value is not None]
+
+
 class Diff(Struct, frozen=True):
     changes: tuple[Change, ...]
     times: tuple[GraphTime, ...]
@@ -79,9 +143,10 @@ class Diff(Struct, frozen=True):
     incomplete: tuple[str, ...] = ()
     """Why a change may be missing from `changes`."""
     untimed: tuple[str, ...] = ()
-    """With a time threshold, the graphs that it could not be applied to."""
+    """What a threshold could not be applied to."""
     noisy: tuple[str, ...] = ()
-    """With a time threshold, the graphs that are past it, but within their noise."""
+    """What is past its threshold, but within its noise."""
+    measures: tuple[Measure, ...] = ()
 
     @property
     def is_partial(self) -> bool:

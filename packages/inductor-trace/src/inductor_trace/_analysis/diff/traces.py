@@ -15,7 +15,8 @@ from ..._format.words import duration
 from .. import signatures
 from . import graphs
 from .graphs import GraphSide
-from .model import Change, Diff, GraphTime, How, Subject
+from .measures import judge, measures, noise
+from .model import Change, Diff, GraphTime, How, Subject, Thresholds
 from .pairing import Pairing, pair
 from .side import Side, code_of
 
@@ -25,8 +26,8 @@ _MIN_SIMILARITY = 0.5
 Event = GraphBreak | Recompile | Failure
 
 
-def compare(before: Side, after: Side, time_threshold: float | None = None) -> Diff:
-    """A graph's time counts as changed if it has moved by more than `time_threshold` percent."""
+def compare(before: Side, after: Side, thresholds: Thresholds) -> Diff:
+    """A time or a size counts as changed only if it has a threshold, and has moved by more."""
     pairs, gone, new = _pair_graphs(before, after)
     changes = [
         *_events("failure", before, after, before.trace.failures, after.trace.failures),
@@ -47,26 +48,31 @@ def compare(before: Side, after: Side, time_threshold: float | None = None) -> D
     incomplete = [
         f"{name} trace is incomplete: {reason}"
         for name, trace in sides
-        for reason in why_incomplete(trace, times=time_threshold is not None)
+        for reason in why_incomplete(trace, measures=thresholds.needs())
     ]
     untimed, noisy = [], []
-    if time_threshold is not None:
+    if (time_threshold := thresholds.time_threshold) is not None:
         if not times and pairs:
             raise TraceError("a time threshold needs two traces that were recorded with --profile")
         moved = [time for time in times if abs(time.percent) > time_threshold]
         changes += [_time(time) for time in moved if not time.within_noise]
-        noisy = [
-            f"{time.graph} differs by {time.percent:+.0f}%, which is within its noise; "
-            "record more runs on an idle machine"
-            for time in moved
-            if time.within_noise
-        ]
+        noisy = [noise(time.graph, time.percent) for time in moved if time.within_noise]
         untimed = [
             f"{other.graph.id} was timed in only one of the traces"
             for one, other in pairs
             if bool(one.graph.total_us) != bool(other.graph.total_us)
         ] or ([] if times else ["the traces have no graph in common"])
-    return Diff(_grouped(changes), tuple(times), *map(tuple, (notes, incomplete, untimed, noisy)))
+    whole = list(measures(before, after))
+    changed, missing, unsure = judge(whole, thresholds, before, after)
+    return Diff(
+        changes=_grouped([*changes, *changed]),
+        times=tuple(times),
+        notes=tuple(notes),
+        incomplete=tuple(incomplete),
+        untimed=(*untimed, *missing),
+        noisy=(*noisy, *unsure),
+        measures=tuple(whole),
+    )
 
 
 def compare_graphs(before: Side, one: Graph, after: Side, other: Graph) -> Diff:

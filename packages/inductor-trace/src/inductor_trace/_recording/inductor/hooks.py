@@ -7,8 +7,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ from ..._format.graph_files import GraphData
 from ..._format.layout import REPLAY_FILE
 from ..._format.model import CallKind
 from ..launch import number_in_environment
+from ..memory.tracker import TRACER_CODES, Tracker
 from ..patches import WRAPPER_CODE, Patches
 from ..session import Session
+from ..timing.account import Account
 from ..timing.timer import Timer
 from . import cache, events, origins, replay_data
 from .autotuning import describe_round
@@ -36,6 +39,7 @@ Original = Callable[..., Any]
 # The parts of a trace that hooks collect, as a gap names them.
 _EVENTS, _GRAPH, _CALLS = Missing.EVENTS.part(), Missing.GRAPH.part(), Missing.CALLS.part()
 _GRAPHS, _CACHE, _TIMES = Missing.GRAPHS.part(), Missing.CACHED_GRAPHS.part(), Missing.TIMES.part()
+_RUN_TIME, _MEMORY = Missing.RUN_TIME.part(), Missing.MEMORY.part()
 _LINES, _INPUTS = "source lines", "input tensors"
 
 
@@ -59,9 +63,15 @@ class Recorder:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._session = Session(
-                self.folder, self._options, str(torch.__version__), _rank_and_size
+                self.folder,
+                self._options,
+                str(torch.__version__),
+                _rank_and_size,
+                self._on_compiling,
             )
-            self._timer = Timer(self._session)
+            self._account = Account(self._session)
+            self._timer = Timer(self._session, self._account)
+            self._memory = Tracker(self._session, self._account.own_work)
         return self._session
 
     @property
@@ -69,16 +79,35 @@ class Recorder:
         _ = self.session
         return self._timer
 
+    @property
+    def account(self) -> Account:
+        _ = self.session
+        return self._account
+
+    @property
+    def memory(self) -> Tracker:
+        _ = self.session
+        return self._memory
+
     def start(self) -> None:
-        _hide_from_dynamo()
+        _hide_from_dynamo([WRAPPER_CODE, *TRACER_CODES])
         self._patches = Patches(self._gap)
         if "logs" not in self._options.skip:
             self._logs = LogTap(self._patches, self._compiling, self._log)
         for target, hook, part in self._hooks():
             self._patches.wrap(f"torch.{target}", hook, part)
+        if self._options.profile:
+            self.account.start()
+        if self._options.memory:
+            self.memory.start()
 
     def stop(self) -> None:
         self._patches.undo()
+        self.finish()
+
+    def finish(self) -> None:
+        self.account.stop()
+        self.memory.stop()
         self.flush()
 
     def pause_for(self, other: Path) -> None:
@@ -86,6 +115,8 @@ class Recorder:
         self._gap(Missing.PART_OF_PROGRAM.part(), f"it was recorded into {other} instead")
 
     def flush(self) -> None:
+        self.account.save()
+        self.memory.save()
         self.timer.flush()
         self.session.flush()
 
@@ -133,7 +164,15 @@ class Recorder:
                     self._run_package,
                     _TIMES,
                 ),
+                ("_dynamo.eval_frame:_callback_from_stance", self._enter_compiled, _RUN_TIME),
+                ("_dynamo.eval_frame:_maybe_set_eval_frame", self._leave_compiled, _RUN_TIME),
+                ("autograd.profiler:record_function.__enter__", self._enter_range, _RUN_TIME),
+                ("autograd.profiler:record_function.__exit__", self._leave_range, _RUN_TIME),
             ]
+        if self._options.memory:
+            hooks.append(
+                ("autograd.profiler:profile._prepare_trace", self._other_profiler, _MEMORY)
+            )
         return [hook for hook in hooks if hook[2] not in self._options.skip]
 
     def _gap(self, part: str, reason: str) -> None:
@@ -141,6 +180,10 @@ class Recorder:
 
     def _compiling(self) -> bool:
         return self.session.context is not None
+
+    def _on_compiling(self, begins: bool) -> None:
+        self.account.compiling(begins)
+        self.memory.compiling(begins)
 
     def _log(self, file: str, line: str) -> None:
         self.session.log(file, line)
@@ -230,6 +273,9 @@ class Recorder:
         if self._options.profile:
             with self.session.guard(f"{_TIMES} of {graph.id}"):
                 self.timer.watch(compiled, graph, data, self._patches)
+        if self._options.memory:
+            with self.session.guard(_MEMORY):
+                self.memory.watch(compiled, graph)
 
     def _add_failed_graph(self, collector: Collector, error: Exception) -> None:
         with self.session.work(Missing.FAILED_GRAPH.part()):
@@ -342,6 +388,33 @@ class Recorder:
     def _run_package(self, call: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.timer.run_package(call, model, *args, **kwargs)
 
+    def _enter_compiled(self, choose: Original, callback: Any) -> Any:
+        """Torch asks this on entering a function from `torch.compile`, or from `disable`."""
+        if callback is None:
+            return choose(callback)
+        if (chosen := choose(callback)) is not None:
+            self.account.enter_compiled(sys._getframe(2))
+        return chosen
+
+    def _leave_compiled(self, set_callback: Original, callback: Any) -> Any:
+        # Dynamo would compile whatever is called after the callback has been set.
+        self.account.leave_compiled(sys._getframe(2))
+        return set_callback(callback)
+
+    def _enter_range(self, enter: Original, annotation: Any) -> Any:
+        self.account.enter_range(annotation, sys._getframe(2))
+        return enter(annotation)
+
+    def _leave_range(self, leave: Original, annotation: Any, *error: Any) -> Any:
+        try:
+            return leave(annotation, *error)
+        finally:
+            self.account.leave_range(annotation)
+
+    def _other_profiler(self, prepare: Original, profile: Any) -> Any:
+        self.memory.give_up("the rest of the run was left to the program's own profiler")
+        return prepare(profile)
+
 
 def _virtual() -> Any:
     return sys.modules["torch._inductor.virtualized"].V
@@ -354,8 +427,9 @@ def _rank_and_size() -> tuple[int | None, int | None]:
     return number_in_environment("RANK"), number_in_environment("WORLD_SIZE")
 
 
-def _hide_from_dynamo() -> None:
+def _hide_from_dynamo(codes: Iterable[CodeType]) -> None:
     """Dynamo skips torch's own frames, but would try to compile a hook that one of them calls."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(WRAPPER_CODE, frames._FrameExecStrategy(skip, skip))
+    for code in codes:
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))

@@ -1,1 +1,1 @@
-"""Time kernel calls, for `--profile`."""
+"""Time the whole run and its kernel calls, for `--profile`."""

@@ -7,6 +7,7 @@ On an accelerator, and inside a C++ wrapper, each call gets a range that torch's
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from ..._format.times import Peaks
 from ..patches import Patches
 from ..session import Session
 from . import peaks
+from .account import Account
 from .cpp_ranges import RANGE_PREFIX
 from .probes import add_probes
 from .tally import Tally
@@ -94,8 +96,8 @@ class _Package:
 
 
 class Timer:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, account: Account) -> None:
+        self._session, self._account = session, account
         self._tallies: dict[str, Tally] = {}
         self._graphs: dict[int, tuple[weakref.ref[Any], Tally]] = {}
         self._packages: weakref.WeakKeyDictionary[Any, _Package] = weakref.WeakKeyDictionary()
@@ -113,10 +115,23 @@ class Timer:
             patches.on_undo(add_probes(namespace, compiled.source_code, lines, _probe))
 
     def run_graph(self, call: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
+        with self._account.span("profiling"):
+            return self._run_graph(call, compiled, inputs)
+
+    def run_package(
+        self, call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._account.span("profiling"):
+            self._account.note_compiled_call(sys._getframe(), args, kwargs)
+            return self._run_package(call, model, args, kwargs)
+
+    def _run_graph(self, call: Callable[..., Any], compiled: Any, inputs: list[Any]) -> Any:
+        graph = self._account.span("kernels")
         known, tally = self._graphs.get(id(compiled), (None, None))
         if known is None or tally is None or id(known()) != id(compiled):
             self._session.gap(_PART, "a graph ran that was compiled before recording began")
-            return call(compiled, inputs)
+            with graph:
+                return call(compiled, inputs)
         sizes = self._sizes(tally, inputs)
         devices = {device for device in tally.devices if device not in (None, "cpu")}
         samples: Samples | None
@@ -124,26 +139,29 @@ class Timer:
         if _has_clocks(tally):
             clocked: Samples = []
             samples = clocked
-            with _probing(lambda number: _Stopwatch(clocked, number)), on_cpu:
+            with _probing(lambda number: _Stopwatch(clocked, number)), on_cpu, graph:
                 result = call(compiled, inputs)
+            graph.keep_only(sum(time for _, time in clocked))
         elif devices and compiled.fx_kwargs.get("cudagraphs"):
             reason = "CUDA graphs replay all its kernels at once; compile without them to time it"
             self._session.gap(f"{_PART} of {tally.graph_id}", reason)
-            return call(compiled, inputs)
+            with graph:
+                return call(compiled, inputs)
         else:
-            with self._profiled(tally.runs, next(iter(devices), None)) as events, on_cpu:
+            with self._profiled(tally.runs, next(iter(devices), None)) as events, on_cpu, graph:
                 result = call(compiled, inputs)
             samples = _samples(events, tally)
         self._count(tally, samples, sizes, 1 if devices else on_cpu.share)
         return result
 
-    def run_package(
-        self, call: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+    def _run_package(
+        self, call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         package = self._packages.setdefault(model, _Package())
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         device = next((t.device.type for t in tensors if t.device.type != "cpu"), None)
-        with self._profiled(package.runs, device) as events, _OnCpu() as on_cpu:
+        graph = self._account.span("kernels")
+        with self._profiled(package.runs, device) as events, _OnCpu() as on_cpu, graph:
             result = call(model, *args, **kwargs)
         package.runs += 1
         with self._session.guard(_PART):
@@ -180,6 +198,8 @@ class Timer:
         profile = None
         if 0 < earlier_runs <= PROFILED_RUNS:
             with self._session.guard(_PART):
+                if self._session.options.memory:
+                    raise RuntimeError("--memory needs torch's profiler too; record them apart")
                 if torch.autograd._profiler_enabled():
                     raise RuntimeError("some runs were left to the program's own profiler")
                 # Kineto reads this when first used, and else prints two lines for each run.

@@ -108,6 +108,8 @@ const summary = {
       statsCard(),
       trace.notes.map((note) => h("p", { class: "note wide" }, note)),
       findingsCard(),
+      runTimeCard(),
+      memoryCard(),
       trace.gaps.length > 0 && wide(card("Not collected", "", trace.gaps.map(([part, reason]) => h("div", null, h("b", null, part), `: ${reason}`)))),
       topCard("Kernels", trace.kernels, "share cost kernel calls gb bound", "Kernel"),
       topCard("Source lines", trace.lines, "share cost line text", "Line"),

@@ -1,0 +1,1 @@
+"""Find the peak of memory and the lines that hold it, for `--memory`."""
