@@ -18,6 +18,7 @@ THRESHOLDS = "--time-threshold --step-threshold --compile-threshold --memory-thr
 FLAGS = {
     "inductor-trace": {
         "run": f"{OUTPUT} -q --quiet -m --profile --memory --cprofile --save-inputs --skip",
+        "tune": f"{OUTPUT} -m -k --json --budget --candidate --precision --max-memory-mb",
         "import": f"{OUTPUT} -q --quiet --max-record-mb",
         "show": "--json --kernel --line",
         "report": OUTPUT,

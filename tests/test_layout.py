@@ -14,7 +14,13 @@ PRIVATE_TORCH = {
     # The checker's cases are printed as scripts, which must need nothing but torch.
     "aot-utils": ["_torch", "_checking/cases"],
     "aoti-minifier": ["_checks", "_torch", "_worker"],
-    "inductor-trace": ["_recording/inductor", "_recording/memory", "_recording/timing", "_replay"],
+    "inductor-trace": [
+        "_recording/inductor",
+        "_recording/memory",
+        "_recording/timing",
+        "_replay",
+        "_tuning/child",
+    ],
     "npugraph-backend": ["_torch"],
     "regional-inductor": ["_torch", "_transformers"],
 }

@@ -1,4 +1,4 @@
-"""Show each package at work on a small GPT-2 with random weights."""
+"""Show each package at work on small models with random weights."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ import regional_inductor
 from .bench._timing import race
 
 EXAMPLE = Path(__file__).parent.parent / "packages/aot-utils/examples/numpy_backend.py"
+JOB = Path(__file__).with_name("bench") / "trace/jobs/diffusion.py"
 TOKENS = torch.arange(16)[None]
 
 
@@ -80,6 +81,12 @@ def minifier(folder: Path) -> None:
     command("aoti-minifier", "minify", folder / "model.pt2", "-o", folder / "repro", bug, "--force")
 
 
+def tuning(folder: Path) -> None:
+    heading("inductor-trace tune: what should a script run instead?")
+    options = "-o", folder / "tune", "--force", "-k", "npugraph,regional"
+    command("inductor-trace", "tune", *options, JOB)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("out/tour"), metavar="DIR")
@@ -90,6 +97,7 @@ def main() -> None:
     replay()
     checker()
     minifier(folder)
+    tuning(folder)
 
 
 if __name__ == "__main__":

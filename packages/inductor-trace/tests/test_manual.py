@@ -31,4 +31,4 @@ def test_the_public_names():
     functions = {"record", "load", "check", "__version__", "TraceError", "CheckError"}
     model = {"Trace", "Graph", "Call", "Source", "Unfused", "Autotuning", "Compile", "Gap"}
     events = {"GraphBreak", "Recompile", "Failure"}
-    assert set(inductor_trace.__all__) == functions | model | events
+    assert set(inductor_trace.__all__) == functions | model | events | {"tune", "Tuning"}

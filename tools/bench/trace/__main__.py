@@ -10,8 +10,11 @@ from .depth import depth
 from .importing import importing
 from .recording import cost, lines
 from .times import times
+from .whole_run import account, memory, tuning
 
-PARTS = {part.__name__: part for part in (lines, cost, times, depth, importing)}
+PARTS = {
+    part.__name__: part for part in (lines, cost, times, depth, importing, account, memory, tuning)
+}
 
 
 def main() -> None:

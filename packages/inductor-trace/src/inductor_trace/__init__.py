@@ -18,6 +18,8 @@ from ._format.model import (
 )
 from ._format.storage import TraceError
 from ._recording.record import record
+from ._tuning.result import Tuning
+from ._tuning.tune import tune
 
 __all__ = [
     "Autotuning",
@@ -32,9 +34,11 @@ __all__ = [
     "Source",
     "Trace",
     "TraceError",
+    "Tuning",
     "Unfused",
     "__version__",
     "check",
     "load",
     "record",
+    "tune",
 ]

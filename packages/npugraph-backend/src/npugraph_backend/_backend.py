@@ -60,3 +60,12 @@ class Backend:
 
 
 backend = Backend()
+
+
+def tuning_candidates(workload: Any) -> dict[str, str]:
+    """What `inductor-trace tune` should try. It finds this through an entry point."""
+    code = 'model.compile(backend="npugraph")'
+    if workload.task == "generate" and workload.transformers:
+        # A growing cache would give each token a shape of its own.
+        code = f'model.generation_config.cache_implementation = "static"\n{code}'
+    return {"npugraph": code}

@@ -1,4 +1,4 @@
-"""Start recording in this interpreter once it imports torch.
+"""Start recording, or watching for `tune`, in this interpreter once it imports torch.
 
 Python imports this file at start-up because its folder is on PYTHONPATH, which child processes
 inherit. Nothing else is imported early, so a script can still set torch's environment variables.
@@ -16,6 +16,11 @@ COMMON = os.path.join(os.path.dirname(HERE), "_common")  # noqa: PTH118, PTH120
 
 
 def _start(_torch: object) -> None:
+    if job := os.environ.pop("INDUCTOR_TRACE_TUNE", None):
+        from inductor_trace._tuning.child.capture import Capture
+
+        Capture(job).start()
+        return
     try:
         from inductor_trace._recording.record import join_launch
 

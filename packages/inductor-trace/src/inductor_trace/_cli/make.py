@@ -21,18 +21,18 @@ from .common import print_notes
 Output = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder.")
 ]
+Program = Annotated[
+    list[str],
+    typer.Argument(metavar="SCRIPT [ARGS]...", help="Arguments after SCRIPT go to the script."),
+]
+Module = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")]
 Quiet = Annotated[bool, typer.Option("-q", "--quiet", help="Print no summary.")]
 
 
 def run(
-    program: Annotated[
-        list[str],
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="Arguments after SCRIPT go to the script."),
-    ],
+    program: Program,
     output: Output,
-    module: Annotated[
-        bool, typer.Option("-m", help="SCRIPT is a module, as in python -m.")
-    ] = False,
+    module: Module = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Time the whole run, its steps and every kernel call.")
     ] = False,

@@ -96,6 +96,11 @@ def child_variables(folder: Path) -> dict[str, str]:
     return {VARIABLE: str(folder), "PYTHONPATH": python_path_with(_BOOT)}
 
 
+def tuning_variables(job: Path) -> dict[str, str]:
+    """Those that make the first process which imports torch write its model and calls to `job`."""
+    return {"INDUCTOR_TRACE_TUNE": str(job), "PYTHONPATH": python_path_with(_BOOT)}
+
+
 def number_in_environment(name: str) -> int | None:
     text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else None

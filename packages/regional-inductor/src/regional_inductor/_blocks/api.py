@@ -144,3 +144,8 @@ def _install(modules: list[nn.Module], settings: Settings) -> None:
     for module in modules:
         constants = [item for item in find.constants(module).items() if item[0] not in indices]
         Block(module, group, frozenset(constants)).install()
+
+
+def tuning_candidates(_workload: object) -> dict[str, str]:
+    """What `inductor-trace tune` should try. It finds this through an entry point."""
+    return {"regional": "import regional_inductor\nregional_inductor.compile(model)"}

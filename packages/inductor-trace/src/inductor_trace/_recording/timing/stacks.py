@@ -61,7 +61,7 @@ def doing(top: FrameType, in_compiled_function: bool) -> Doing:
     # Guards run on the way into a frame, so a sample that falls in them sees its first line.
     entering = top.f_lineno == top.f_code.co_firstlineno and in_compiled_function
     part = _part(kinds[entering:], in_compiled_function)
-    place = user_place(top) if part == "model" else _own_place(frames, kinds)
+    place = user_place(top) if part == "model" else _own_place(frames)
     return Doing(part, place, calls[-1] if calls else None)
 
 
@@ -72,12 +72,14 @@ def user_place(frame: FrameType | None) -> Place:
     return (frame.f_code.co_filename, frame.f_lineno or 0) if frame else NOWHERE
 
 
-def _own_place(frames: list[FrameType], kinds: list[_Kind | None]) -> Place:
+def is_programs_own(code: CodeType) -> bool:
+    """Whether it is neither torch's nor of another installed library."""
+    return _kind(code) == "user" and not code.co_filename.startswith(_INSTALLED)
+
+
+def _own_place(frames: list[FrameType]) -> Place:
     """A line of the program itself says more than one in a library that it waits for."""
-    for frame, kind in zip(frames, kinds, strict=True):
-        if kind == "user" and not frame.f_code.co_filename.startswith(_INSTALLED):
-            return user_place(frame)
-    return user_place(frames[0])
+    return user_place(next((frame for frame in frames if is_programs_own(frame.f_code)), frames[0]))
 
 
 def _part(kinds: list[_Kind | None], in_compiled_function: bool) -> Part:

@@ -1,0 +1,1 @@
+"""Race ways to run a model on its own calls, for `tune`."""

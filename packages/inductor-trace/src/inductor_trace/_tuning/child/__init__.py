@@ -1,0 +1,1 @@
+"""What runs in the script and in each candidate's process. It needs torch."""
