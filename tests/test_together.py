@@ -93,7 +93,9 @@ def test_a_failed_compile_in_a_trace_tells_how_to_minify_it(tmp_path):
     printed = run("inductor-trace run -o trace 'my train.py'").stderr
     (finding,) = json.loads(run("inductor-trace show trace --json").stdout)["findings"]
     assert finding["remedy"] in printed
-    assert "aoti-minifier minify" in run(finding["remedy"].partition(": ")[2]).stderr
+    assert run(finding["remedy"].partition(": ")[2]).returncode == 1
+    (found,) = json.loads((tmp_path / "repro/diagnosis.json").read_text())["findings"]
+    assert (found["kind"], found["ops"]) == ("compile", ["aten.relu.default"])
 
 
 @pytest.mark.parametrize("words", ["outputs.", pytest.param(None, marks=pytest.mark.slow)])

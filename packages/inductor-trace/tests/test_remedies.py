@@ -1,8 +1,10 @@
 """Each remedy is followed on a program that has its cause, and must remove that cause."""
 
 import logging
+import threading
 import time
 import warnings
+import zlib
 from contextlib import nullcontext
 
 import pytest
@@ -68,6 +70,31 @@ def reading_the_clock(fixed):
     reporting(lambda: time.time(), fixed)
 
 
+@advised("is_compiling")
+def asking_for_an_inference_tensor(fixed):
+    reporting(lambda: X.is_inference(), fixed)
+
+
+@advised("Hold the lock")
+def lock(fixed):
+    held = threading.RLock()
+    with held:
+        eager(lambda x: (x + 1, fixed or held.acquire(), x * 2))(X)
+
+
+def checksum(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(zlib.crc32(x.numpy().data))
+
+
+@advised("custom_op")
+def c_extension(fixed):
+    call = checksum
+    if fixed:
+        call = torch.library.custom_op("remedies::checksum", checksum, mutates_args=())
+        call.register_fake(lambda x: x.new_empty((), dtype=torch.int64))
+    eager(lambda x: x + call(x * 2))(X)
+
+
 @advised("capture_scalar_outputs")
 def item(fixed):
     with setting("capture_scalar_outputs", fixed):
@@ -115,6 +142,23 @@ def batch_size(fixed):
     if fixed:
         torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
     return [f(x) for x in inputs]
+
+
+@advised("force_parameter_static_shapes")
+def parameters_of_many_sizes(fixed):
+    f, weights = eager(lambda x: x + 1), [nn.Parameter(torch.ones(n)) for n in (3, 4, 5)]
+    with torch._dynamo.config.patch(force_parameter_static_shapes=not fixed):
+        if fixed:
+            torch._dynamo.maybe_mark_dynamic(weights[0], 0)
+        return [f(weight) for weight in weights]
+
+
+@advised("add to it outside")
+def growing_list(fixed):
+    f, kept = eager(lambda x, kept: x + 1 if fixed else kept.append(x + 1)), [X]
+    for _ in range(3):
+        result = f(X, kept)
+        kept += [result] * fixed
 
 
 @advised("Pad this dimension")
@@ -218,7 +262,7 @@ def test_following_the_remedy_removes_the_cause(traced, name):
 def test_every_remedy_has_a_program():
     tables = remedies._BREAKS, remedies._GUARDS, remedies._BYPASSES
     texts = [text for table in tables for text in table.values()]
-    for text in [*texts, remedies.SIZE_IS_FIXED, remedies.SIZE_VARIES]:
+    for text in [*texts, remedies.SIZE_IS_FIXED, remedies.SIZE_VARIES, remedies.PARAMETER_VARIES]:
         assert any(words in text for _, words in PROGRAMS.values()), text
 
 

@@ -6,15 +6,15 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from .advice import remedies
 from .depth import depth
 from .importing import importing
 from .recording import cost, lines
 from .times import times
 from .whole_run import account, memory, tuning
 
-PARTS = {
-    part.__name__: part for part in (lines, cost, times, depth, importing, account, memory, tuning)
-}
+_PARTS = lines, cost, times, depth, importing, account, memory, tuning, remedies
+PARTS = {part.__name__: part for part in _PARTS}
 
 
 def main() -> None:

@@ -6,10 +6,13 @@ import json
 import os
 import statistics
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._child import measure
+from .._child import Usage, measure
 from .runs import TRACE, VIEWS
 
 JOBS = Path(__file__).with_name("jobs")
@@ -34,8 +37,8 @@ def account(work: Path, rounds: int) -> None:
     for name in NAMES:
         script, out, costs, sums = JOBS / f"{name}.py", work / f"{name}-time", [], []
         for _ in range(rounds):
-            plain = _passes(sys.executable, script)
-            profiled = _passes(*_run(out, "--profile"), script)
+            plain = _passes(measure(sys.executable, script, env=ENV))
+            profiled = _passes(measure(*_run(out, "--profile"), script, env=ENV))
             costs.append(min(profiled) / min(plain))
             sums.append(_shown(out)["time_us"]["total"] / 1e6 / sum(profiled))
         steps = _shown(out)["run_time"]["steps"]
@@ -59,26 +62,42 @@ def memory(work: Path, _rounds: int) -> None:
         )
 
 
-def tuning(work: Path, rounds: int) -> None:
-    """The gain that `tune` predicts, against that of its code pasted into the script."""
+def tuning(work: Path, _rounds: int) -> None:
+    """What `tune` predicts and chooses, against each candidate pasted into the script."""
     for name in NAMES:
-        script = JOBS / f"{name}.py"
-        used = measure(
-            *TRACE, "tune", "-o", work / f"{name}-tune", "--force", "--json", script, env=ENV
-        )
+        script, out = JOBS / f"{name}.py", work / f"{name}-tune"
+        with _empty_cache() as env:
+            used = measure(*TRACE, "tune", "-o", out, "--force", "--json", script, env=env)
         result = json.loads(used.output)
-        print(f"  {name}: {result['best']}, in {used.seconds:.0f} s; {result['workload']}")
-        for found in result["candidates"]:
-            print(f"    {found['name']}: {found['speedup']} {found['problem'] or ''}")
-        if result["code"]:
-            pasted = _variant(name, work, "# PASTE", result["code"], "pasted")
-            gains = [
-                min(_passes(sys.executable, script)) / min(_passes(sys.executable, pasted))
-                for _ in range(rounds)
-            ]
-            print(
-                f"    predicted {result['script_speedup']:.2f}; pasted {_ranged(gains)}", flush=True
-            )
+        best, predicted = result["best"], result["script_speedup"]
+        print(f"  {name}: {best}, {predicted:.2f}x in {used.cpu_seconds:.0f} CPU-s", flush=True)
+        gains, spent = {"eager": 1.0}, 0.0
+        with _empty_cache() as env:
+            before = measure(sys.executable, script, env=env)
+            for found in result["candidates"]:
+                if not found["code"]:
+                    spent += before.cpu_seconds
+                    continue
+                pasted = _variant(name, work, "# PASTE", found["code"], "pasted")
+                run = measure(sys.executable, pasted, env=env, check=False)
+                after, spent = measure(sys.executable, script, env=env), spent + run.cpu_seconds
+                eager = statistics.fmean(min(_passes(usage)) for usage in (before, after))
+                gain, before = 0 if run.exit_code else eager / min(_passes(run)), after
+                gains[found["name"]] = gain if found["correct"] is not False else 0
+                said = f"{found['speedup'] or 0:.2f} {found['problem'] or ''}"
+                print(f"    {found['name']}: pasted {gain:.2f}; tune said {said}", flush=True)
+        print(
+            f"    pasted over predicted {gains[best] / predicted:.2f}; "
+            f"over the best {gains[best] / max(gains.values()):.2f}; "
+            f"CPU time over that of trying all {used.cpu_seconds / spent:.2f}",
+            flush=True,
+        )
+
+
+@contextmanager
+def _empty_cache() -> Iterator[dict[str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield {**ENV, "TORCHINDUCTOR_CACHE_DIR": folder}
 
 
 def _run(out: Path, option: str) -> list[object]:
@@ -89,8 +108,9 @@ def _shown(out: Path) -> Any:
     return json.loads(measure(*TRACE, "show", out, "--json").output)
 
 
-def _passes(*command: object) -> list[float]:
-    return [float(line) for line in measure(*command, env=ENV).output.splitlines()[-3:]]
+def _passes(run: Usage) -> list[float]:
+    """Each job goes through its work three times, and prints the seconds of each."""
+    return [float(line) for line in run.output.splitlines()[-3:]]
 
 
 def _variant(name: str, work: Path, old: str, new: str, suffix: str) -> Path:

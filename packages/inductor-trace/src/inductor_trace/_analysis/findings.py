@@ -97,7 +97,7 @@ def _minify(trace: Trace, failure: Failure) -> str:
     if not any(graph.failed and graph.compile_id == failure.compile_id for graph in trace.graphs):
         return ""
     program = "SCRIPT" if trace.imported else shlex.join(trace.command)
-    return f"To shrink it to a few operators: aoti-minifier watch -o repro {program}"
+    return f"To shrink it and find a workaround: aoti-minifier diagnose -o repro {program}"
 
 
 def _graph_break(found: GraphBreak) -> Finding:
@@ -132,7 +132,7 @@ def _recompile(recompiles: list[Recompile], compiles: list[Compile]) -> Finding:
     if size := guarded_size(reason):
         fixed = next((f for c in compiles for f in c.fixed_sizes if f.source == size), None)
         # A size that fails twice has not become dynamic, and marking it so would raise an error.
-        remedy = remedies.SIZE_IS_FIXED if fixed or recompiles[1:] else remedies.SIZE_VARIES
+        remedy = remedies.for_size(reason, stays_static=bool(fixed or recompiles[1:]))
         if fixed:
             file, line = fixed.file, fixed.line
             reason = f"This line needs the value of {size}, so each new size compiles again."
