@@ -86,9 +86,8 @@ def test_the_same_code_gives_no_change(version, name):
     assert inductor_trace.load(version(name)).graphs[0].cached == (name == "warm")
     assert changes(version, name) == []
     assert changes(version, name, "--time-threshold", 1e9) == []
-    assert re.search(
-        r"No changes\.\s+Kernel time", cli("diff", version("base"), version(name)).stdout
-    )
+    printed = cli("diff", version("base"), version(name)).stdout
+    assert re.match(r"No changes\.\s+The whole run.*Kernel time", printed, re.DOTALL)
 
 
 def test_a_log_and_a_recording_of_one_run_give_no_change(training, tmp_path):

@@ -166,7 +166,9 @@ def test_calls_from_several_threads_are_all_counted(traced):
         for thread in threads:
             thread.join()
 
-    assert traced(run, profile=True).graphs[0].calls[0].runs == 100
+    trace = traced(run, profile=True, complete=False)
+    assert trace.graphs[0].calls[0].runs == 100
+    assert [gap.part for gap in trace.gaps] == ["the time of the whole run"]
 
 
 def test_an_inner_recording_takes_over_and_hands_back(traced, tmp_path):

@@ -56,9 +56,8 @@ def main(page, pane):
 
 
 def test_the_summary_leads_to_the_line(page):
-    expect(page.locator(".finding").first).to_contain_text("of kernel time")
     expect(page.locator(".card", has_text="Not fused")).to_contain_text("call into a library")
-    page.locator(".finding a").first.click()
+    page.locator(".finding", has_text="of kernel time").locator("a").first.click()
     expect(main(page, "code")).to_contain_text("(")
     page.go_back()
     expect(page.locator("#view-summary")).to_be_visible()
