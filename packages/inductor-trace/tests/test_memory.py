@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 from collections import Counter
@@ -124,6 +125,25 @@ def test_weights_from_before_the_block_count(traced):
     assert 4000 * 4000 * 4 in [line.largest for line in memory.lines if line.role == "weight"]
     assert sys.gettrace() is None
     assert not torch.autograd._profiler_enabled()
+
+
+def test_weights_in_a_mapped_file_count_once(traced, tmp_path):
+    def layers():
+        return nn.Sequential(*(nn.Linear(2000, 2000, bias=False) for _ in range(3)))
+
+    def peak(mmap):
+        def program():
+            with torch.device("meta"):
+                model = layers()
+            model.load_state_dict(torch.load(tmp_path / "w.pt", mmap=mmap), assign=True)
+            model(torch.ones(1, 2000))
+
+        gc.collect()
+        memory = traced(program, memory=True).memory
+        return [memory.peak_bytes, memory.by_role["weight"]]
+
+    torch.save(layers().state_dict(), tmp_path / "w.pt")
+    assert peak(mmap=True) == pytest.approx(peak(mmap=False), abs=10**6)
 
 
 def test_a_debugger_is_left_alone(traced):

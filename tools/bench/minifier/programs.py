@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .measure import measure
+from .._paced import Paced, ratio, together
+from .measure import measure, start_from
 
 Row = dict[str, Any]
 OURS = sys.executable, "-m", "aoti_minifier"
-WATCH = *OURS, "watch", "--repro-level", 4, "-o", "cases"
+WATCH = *OURS, "watch", "--repro-level", 4
 TRAIN = "-m", f"{__package__}.train"
 BUGS, ROOT = Path(__file__).with_name("bugs"), str(Path(__file__).parents[3])
 ROUNDS = 3
@@ -63,23 +64,24 @@ def under_torchs_check(name: str, folder: Path, cache: Path) -> Row:
 
 
 def watched_training(name: str, folder: Path, cache: Path) -> Row:
-    cost = measure([*WATCH, *TRAIN, name, "float32,bfloat16", 4], folder, cache, PYTHONPATH=ROOT)
+    command = *WATCH, "-o", "cases", *TRAIN, name, "float32,bfloat16", 4
+    cost = measure(command, folder, cache, PYTHONPATH=ROOT)
     said = re.findall(r"^aoti-minifier: (.+)", (folder / "log.txt").read_text(), re.MULTILINE)
     return {"model": name, **cost, "alarms": len([*folder.glob("cases/*")]), "said": said}
 
 
 def overhead(folder: Path, cache: Path) -> Row:
-    """The CPU time of 1,000 steps after the first, watched over plain, in rounds that alternate."""
-    job, ratios, losses = (*TRAIN, "bert", "float32", 1000), [], set()
+    """The CPU time of 1,000 steps after the first, watched over plain, with both on one core."""
+    job, ratios, losses = (*TRAIN, "bert", "float32", 1000, "paced"), [], set()
+    shutil.rmtree(folder, ignore_errors=True)
+    env = {**start_from(cache, folder), "PYTHONPATH": ROOT}
     for _ in range(ROUNDS):
-        seconds = []
-        for command in ([sys.executable, *job], [*WATCH, *job]):
-            measure(command, folder / "run", cache, PYTHONPATH=ROOT)
-            found = re.search(r"loss (\S+) after (\S+) s", (folder / "run/log.txt").read_text())
-            assert found is not None
-            losses.add(found[1])
-            seconds.append(float(found[2]))
-            shutil.rmtree(cache := folder / "cache", ignore_errors=True)
-            shutil.move(folder / "run/cache", cache)
-        ratios.append(round(seconds[1] / seconds[0], 3))
-    return {"overhead": statistics.median(ratios), "rounds": ratios, "same_bits": len(losses) == 1}
+        with (
+            Paced(sys.executable, *job, env=env) as plain,
+            Paced(*WATCH, "-o", folder / "cases", *job, env=env) as watched,
+        ):
+            together(plain)
+            together(watched)
+            ratios.append(round(ratio(watched, plain), 3))
+            losses |= {plain.finish(), watched.finish()}
+    return {"overhead": statistics.median(ratios), "rounds": ratios, "last_losses": sorted(losses)}

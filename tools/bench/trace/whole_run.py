@@ -12,37 +12,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._child import Usage, measure
+from .._child import measure
+from .._paced import Paced, PassError, ratio, together
 from .runs import TRACE, VIEWS
 
 JOBS = Path(__file__).with_name("jobs")
 NAMES = os.environ.get("JOBS", "policy,diffusion,encode,lora,resnet,generate").split(",")
 # Compilers then run as direct children, so that their CPU time is counted.
 ENV = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-# torch's own profiler, with all its events, around the whole program.
+# torch's own profiler, with all its events, around the whole program. It sees one thread.
 ALLOCATOR = """
-import runpy, sys, torch
+import itertools, os, runpy, sys, torch
+os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
 with torch.profiler.profile(profile_memory=True) as profile:
     runpy.run_path(sys.argv[1])
-nodes, peak = list(profile.profiler.kineto_results.experimental_event_tree()), 0
+nodes = list(profile.profiler.kineto_results.experimental_event_tree())
 for node in nodes:
     nodes += node.children
-    peak = max(peak, getattr(node.extra_fields, "total_allocated", 0))
-print(peak)
+nodes.sort(key=lambda node: node.start_time_ns)
+print(max(itertools.accumulate(getattr(node.extra_fields, "alloc_size", 0) for node in nodes)))
 """
 
 
 def account(work: Path, rounds: int) -> None:
     """The parts against the program's own clock, and what --profile costs (eager programs)."""
     for name in NAMES:
-        script, out, costs, sums = JOBS / f"{name}.py", work / f"{name}-time", [], []
-        for _ in range(rounds):
-            plain = _passes(measure(sys.executable, script, env=ENV))
-            profiled = _passes(measure(*_run(out, "--profile"), script, env=ENV))
-            costs.append(min(profiled) / min(plain))
-            sums.append(_shown(out)["time_us"]["total"] / 1e6 / sum(profiled))
-        steps = _shown(out)["run_time"]["steps"]
-        print(f"  {name}: cost {_ranged(costs)}; parts over the clock {_ranged(sums)}; {steps}")
+        profile, paced = _run(out := work / f"{name}-time", "--profile"), _paced(name, work)
+        with (
+            Paced(sys.executable, paced, env=ENV) as plain,
+            Paced(*profile, paced, env=ENV) as ours,
+        ):
+            costs = [ratio(ours, plain) for _ in range(1 + rounds)][1:]
+        clock = sum(map(float, measure(*profile, JOBS / f"{name}.py", env=ENV).output.split()[-3:]))
+        parts = _shown(out)["time_us"]["total"] / 1e6
+        print(f"  {name}: cost {_ranged(costs)}; parts over clock {parts / clock:.3f}", flush=True)
 
 
 def memory(work: Path, _rounds: int) -> None:
@@ -62,7 +65,7 @@ def memory(work: Path, _rounds: int) -> None:
         )
 
 
-def tuning(work: Path, _rounds: int) -> None:
+def tuning(work: Path, rounds: int) -> None:
     """What `tune` predicts and chooses, against each candidate pasted into the script."""
     for name in NAMES:
         script, out = JOBS / f"{name}.py", work / f"{name}-tune"
@@ -71,27 +74,34 @@ def tuning(work: Path, _rounds: int) -> None:
         result = json.loads(used.output)
         best, predicted = result["best"], result["script_speedup"]
         print(f"  {name}: {best}, {predicted:.2f}x in {used.cpu_seconds:.0f} CPU-s", flush=True)
-        gains, spent = {"eager": 1.0}, 0.0
-        with _empty_cache() as env:
-            before = measure(sys.executable, script, env=env)
-            for found in result["candidates"]:
-                if not found["code"]:
-                    spent += before.cpu_seconds
-                    continue
-                pasted = _variant(name, work, "# PASTE", found["code"], "pasted")
-                run = measure(sys.executable, pasted, env=env, check=False)
-                after, spent = measure(sys.executable, script, env=env), spent + run.cpu_seconds
-                eager = statistics.fmean(min(_passes(usage)) for usage in (before, after))
-                gain, before = 0 if run.exit_code else eager / min(_passes(run)), after
-                gains[found["name"]] = gain if found["correct"] is not False else 0
+        gains = {"eager": 1.0}
+        with _empty_cache() as env, Paced(sys.executable, _paced(name, work), env=env) as eager:
+            spent = 2 * together(eager)[0] + eager.cpu_seconds()
+            for found in (found for found in result["candidates"] if found["code"]):
+                with Paced(sys.executable, _paced(name, work, found["code"]), env=env) as pasted:
+                    ratios, seconds = _gains(eager, pasted, rounds if found["name"] == best else 1)
+                spent += seconds
+                gains[found["name"]] = statistics.median(ratios) * (found["correct"] is not False)
                 said = f"{found['speedup'] or 0:.2f} {found['problem'] or ''}"
-                print(f"    {found['name']}: pasted {gain:.2f}; tune said {said}", flush=True)
+                print(f"    {found['name']}: pasted {_ranged(ratios)}; tune {said}", flush=True)
         print(
             f"    pasted over predicted {gains[best] / predicted:.2f}; "
             f"over the best {gains[best] / max(gains.values()):.2f}; "
             f"CPU time over that of trying all {used.cpu_seconds / spent:.2f}",
             flush=True,
         )
+
+
+def _gains(eager: Paced, pasted: Paced, rounds: int) -> tuple[list[float], float]:
+    """From the third pass on, and the CPU time of the three passes that the script makes."""
+    try:
+        together(pasted)
+        together(pasted)
+        third, seconds = ratio(eager, pasted), pasted.cpu_seconds()
+    except PassError as error:
+        print(f"    the next one fails: {error}")
+        return [0.0], pasted.cpu_seconds()
+    return [third, *(ratio(eager, pasted) for _ in range(rounds - 1))], seconds
 
 
 @contextmanager
@@ -108,9 +118,15 @@ def _shown(out: Path) -> Any:
     return json.loads(measure(*TRACE, "show", out, "--json").output)
 
 
-def _passes(run: Usage) -> list[float]:
+def _paced(name: str, work: Path, code: str = "") -> Path:
     """Each job goes through its work three times, and prints the seconds of each."""
-    return [float(line) for line in run.output.splitlines()[-3:]]
+    file = _variant(
+        name, work, "for _ in range(3):", 'for _ in iter(input, ""):', "pasted" if code else "paced"
+    )
+    file.write_text(
+        file.read_text().replace("perf_counter", "process_time").replace("# PASTE", code)
+    )
+    return file
 
 
 def _variant(name: str, work: Path, old: str, new: str, suffix: str) -> Path:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,8 +70,9 @@ class Peak:
         """
         sizes = {address: block.bytes for address, block in self._live.items()}
         totals = list(itertools.accumulate(_growths(sizes, changes), initial=self._live_bytes))[1:]
+        owners = _owners(held or {}, sizes)
         if held is not None:
-            self._unseen = {a: block for a, block in held.items() if not sizes.get(a)}
+            self._unseen = {a: block for a, block in held.items() if a not in owners}
         unseen = sum(block.bytes for block in self._unseen.values())
         highest = max(reversed(range(len(totals))), key=totals.__getitem__, default=None)
         for index, (change, total) in enumerate(zip(changes, totals, strict=True)):
@@ -86,8 +88,8 @@ class Peak:
                 self._at_peak = [*self._live.values(), *self._unseen.values()]
                 self._peak_samples = self._samples
         for address, block in (held or {}).items():
-            if address in self._live:
-                self._live[address].held_as = block.held_as
+            if address in owners:
+                self._live[owners[address]].held_as = block.held_as
 
     def memory(self) -> Memory:
         groups: defaultdict[tuple[Place, Role], list[int]] = defaultdict(list)
@@ -129,6 +131,16 @@ def _growths(sizes: dict[int, int], changes: Sequence[Change]) -> list[int]:
         growths.append(max(change.bytes, 0) - sizes.get(change.address, 0))
         sizes[change.address] = max(change.bytes, 0)
     return growths
+
+
+def _owners(addresses: Iterable[int], sizes: Mapping[int, int]) -> dict[int, int]:
+    """The live block that each address lies in. A mapped file is one block for many storages."""
+    starts, found = sorted(start for start, size in sizes.items() if size), {}
+    for address in addresses:
+        index = bisect.bisect(starts, address) - 1
+        if index >= 0 and address < starts[index] + sizes[starts[index]]:
+            found[address] = starts[index]
+    return found
 
 
 def _thinned(samples: Sequence[Sample]) -> list[Sample]:
