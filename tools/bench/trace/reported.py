@@ -126,7 +126,7 @@ def list_that_grows(fixed: bool) -> None:
 @follows("force_parameter_static_shapes")
 def update_of_each_parameter(fixed: bool) -> None:
     def update(weight: Tensor) -> Tensor:
-        return weight / weight.norm()
+        return weight / weight.square().sum().sqrt()
 
     step = compiled(update)
     weights = [nn.Parameter(torch.ones(4, columns)) for columns in (5, 6, 7, 8)]
