@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import inductor_trace
-from inductor_trace._tuning import candidates
+from inductor_trace._tuning import candidates, race
 from inductor_trace._tuning.child.job import Sample, choose
 from inductor_trace._tuning.child.judge import difference
-from inductor_trace._tuning.result import Workload
+from inductor_trace._tuning.result import Candidate, Reply, Workload
 
 from .support import cli, tag_at
 
@@ -35,7 +35,7 @@ class Net(nn.Module):
         if not torch.compiler.is_compiling():
             time.sleep(self.nap)
         wide = self.norm(self.fc(x))  # @wide
-        return wide.tanh() * 2  # @tanh
+        return nn.functional.tanh(wide) * len(__name__[:2])  # @tanh
 """
 TRAIN = """
 class Trainer:
@@ -53,6 +53,16 @@ main()
 """
 QUICK = "model.nap = 0\n"
 ALONE = ("-k", "eager")
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """On a busy machine, threads wait for each other longer than the model sleeps."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def tune(folder, script, *options, own=None, env=None):
@@ -198,6 +208,7 @@ def test_in_code_the_model_stays_as_it_is_and_a_peak_can_lose():
             return super().forward(x) * scale
 
     model = Napping(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    forward, modules = Napping.forward, set(sys.modules)
     calls = [torch.randn(4, 8), {"x": torch.randn(5, 8)}, ((torch.randn(4, 8),), {"scale": 2})]
     before, seed = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
     own = {"large": f"{QUICK}model.table = torch.ones(10**6)", "small": "model.nap = 0.004"}
@@ -207,6 +218,8 @@ def test_in_code_the_model_stays_as_it_is_and_a_peak_can_lose():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.get_rng_state().equal(seed)
     assert model[0].weight.grad is None
+    assert Napping.forward is forward
+    assert not any("tuned" in name for name in set(sys.modules) - modules)
 
 
 @pytest.mark.parametrize(
@@ -254,6 +267,22 @@ def test_what_fixes_the_weights_or_the_precision_is_offered_only_where_it_fits()
     assert not any(word in codes(frozen=False) for word in ("freezing", "onnx"))
     assert ("bfloat16" in codes(), "bfloat16" in codes(precision=True)) == (False, True)
     assert ("dynamic=True" in codes(), "dynamic=True" in codes(varied=True)) == (False, True)
+
+
+def test_no_compile_is_started_that_the_budget_cannot_finish(tmp_path, monkeypatch):
+    clock, asked = [0], []
+
+    def ask(_race, action, offer, _share, **_details):
+        asked.append((action, offer.name))
+        clock[0] += 700 * (offer.name == "compile")
+        return Reply(candidate=Candidate(name=offer.name, code="", speedup=1, correct=True))
+
+    monkeypatch.setattr(race, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(race.Race, "_ask", ask)
+    result = race.Race(tmp_path / "job", race.Settings(1000), 1000, print).run(workload())
+    problems = {candidate.name: candidate.problem for candidate in result.candidates}
+    assert "compile took 700 s" in problems["compile, freezing, C++ wrapper"]
+    assert {name for _, name in asked} == {name for name in problems if not problems[name]}
 
 
 def test_a_package_offers_candidates_and_a_broken_one_is_named(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from .._common.text import error_line
 from .result import EAGER, Workload
 
 GROUP = "inductor_trace.candidates"
+COMPILE = "compile"
 _FREEZE = (
     "import torch._inductor.config\n"
     "torch._inductor.config.freezing = True  # Later changes of the weights have no effect.\n"
@@ -29,6 +30,10 @@ class Offer(NamedTuple):
     lower_precision: bool = False
     only_after: str | None = None
     """A cheaper relative. If that is no faster than eager, this one is not tried."""
+
+    @property
+    def is_whole_compile(self) -> bool:
+        return "model.compile(" in self.code and "backend=" not in self.code
 
 
 def offers(
@@ -66,7 +71,7 @@ def _compile(**arguments: object) -> str:
 
 def _inductor(work: Workload, memory_limit: bool) -> tuple[list[Offer], list[Offer]]:
     """The usual settings, and those that take long to compile."""
-    usual, costly = [Offer("compile", _compile())], []
+    usual, costly = [Offer(COMPILE, _compile())], []
     before = _FREEZE * work.frozen
     if work.device == "cpu":
         name = "compile, " + "freezing, " * work.frozen + "C++ wrapper"

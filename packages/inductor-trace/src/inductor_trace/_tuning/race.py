@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from .._common.text import did_you_mean, search_words, signal_name
 from .._format import storage, words
 from .._format.storage import TraceError
-from .candidates import Offer, for_script, offers
+from .candidates import COMPILE, Offer, for_script, offers
 from .result import EAGER, Candidate, LineTimes, Reply, Request, Tuning, Workload
 
 LOGS, TRACE = "logs", "trace"
@@ -62,6 +62,7 @@ class Race:
         self._found: dict[str, Candidate] = {}
         self._offers: dict[str, Offer] = {}
         self._unchecked: set[str] = set()
+        self._seconds: dict[str, float] = {}
         self._runs = 0
 
     def run(self, work: Workload) -> Tuning:
@@ -112,16 +113,13 @@ class Race:
         return chosen
 
     def _try(self, offer: Offer, is_last: bool) -> None:
-        relative = self._found.get(offer.only_after or "")
-        found = Candidate(name=offer.name, code=offer.code)
-        if relative and (relative.speedup or 0) < 1 and not self._settings.only:
-            found = replace(found, problem=f"not tried: {relative.name} was no faster than eager")
+        share, start = 1 if is_last else 0.5, monotonic()  # A hang must leave time for the others.
+        if reason := self._reason_to_skip(offer, (self._deadline - start) * share):
+            found = Candidate(name=offer.name, code=offer.code, problem=f"not tried: {reason}")
         else:
             self._say(f"Trying {offer.name} ({len(self._found) + 1} of {len(self._offers)})")
-            # One that hangs must leave time for the others.
-            reply = self._ask(
-                "time", offer, 1 if is_last else 0.5, to_beat=self._best().speedup or 1
-            )
+            reply = self._ask("time", offer, share, to_beat=self._best().speedup or 1)
+            self._seconds[offer.name] = monotonic() - start
             found, limit = reply.candidate, (self._settings.max_memory_mb or 0) * 1e6
             if limit and not found.problem and not (found.peak_bytes or limit + 1) <= limit:
                 size = words.size(found.peak_bytes) if found.peak_bytes else "unknown"
@@ -133,6 +131,17 @@ class Race:
                 self._unchecked.add(offer.name)
             self._say(f"  {found.problem or f'{found.speedup:.2f}x'}")
         self._found[offer.name] = found
+
+    def _reason_to_skip(self, offer: Offer, seconds: float) -> str | None:
+        took = self._seconds.get(COMPILE, 0)
+        # A relative finds some of its kernels in the cache.
+        if offer.is_whole_compile and took / 2 > max(seconds, 0):
+            return f"{COMPILE} took {took:.0f} s, so this needs a larger budget"
+        relative = self._found.get(offer.only_after or "")
+        if relative and (relative.speedup or 0) < 1 and not self._settings.only:
+            how = "was no faster than eager" if relative.speedup else "could not be timed"
+            return f"{relative.name} {how}"
+        return None
 
     def _check_draws(self, timed: Candidate) -> None:
         """It takes a second compile, so it is done only for the one that would win."""

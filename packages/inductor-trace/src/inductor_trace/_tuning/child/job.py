@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import marshal
 import os
 import pickle
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,6 +22,8 @@ from torch.utils import _pytree as pytree
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _PASS_SECONDS = 12, 2, 2.0
 _CONFIGS = ("torch._inductor.config", "torch._dynamo.config", "torch._functorch.config")
+_MODULE_NAMES = ("__file__", "__package__")
+_LOADS = itertools.count()
 
 
 class Mode(NamedTuple):
@@ -126,7 +129,23 @@ def choose(samples: Sequence[Sample]) -> list[Sample]:
     return chosen
 
 
+class _ScriptGlobals:
+    """Stands for the globals of the script's functions, until `load` has made a module for them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        names = {name: getattr(sys.modules["__main__"], name, None) for name in _MODULE_NAMES}
+        return _script_globals, (names,)
+
+
+def _script_globals(names: dict[str, Any]) -> dict[str, Any]:
+    return names
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
+
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle drops a function's file name, which the times by line need.
         if isinstance(value, CodeType):
@@ -168,10 +187,23 @@ def apply_settings(path: Path) -> None:
         exec(code, {})
 
 
-def load(path: Path) -> Job:
-    # Loading imports the model's modules, where `@torch.compile` would make eager mode compiled.
-    with mock.patch.object(torch, "compile", uncompiled):
+def load(path: Path, importable: bool = True) -> Job:
+    """Each load has its own copy of the script's classes and globals.
+
+    Dynamo finds a function's globals by their module's name, so to compile it must be `importable`.
+    """
+    script = ModuleType(name := f"_tuned_script_{next(_LOADS)}")
+    with (
+        # Loading imports the model's modules, where `@torch.compile` would compile eager mode.
+        mock.patch.object(torch, "compile", uncompiled),
+        # cloudpickle would find the user's own classes there, and replace their methods.
+        mock.patch("cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID", {}),
+        mock.patch(f"{__name__}._script_globals", lambda names: vars(script).__ior__(names)),
+    ):
         job: Job = torch.load(path, weights_only=False)
+    script.__name__ = name
+    if importable:
+        sys.modules[name] = script
     return job
 
 

@@ -63,7 +63,7 @@ class Sampler:
         chosen = jobs.choose(seen)
         try:
             jobs.save(Job(self.model, chosen, len(seen)), path)
-            copy = jobs.load(path)
+            copy = jobs.load(path, importable=False)
         except Exception as error:
             reason = f"{name} and its inputs cannot be pickled for other processes"
             raise TraceError(f"{reason}: {error_line(error)}") from error
