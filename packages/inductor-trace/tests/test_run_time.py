@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import inductor_trace
-from inductor_trace._recording.timing.steps import StepFinder
+from inductor_trace._recording.timing.steps import Sightings, StepFinder
 
 from .support import cli, tag
 
@@ -222,3 +222,20 @@ def test_compile_time_is_compared_only_with_the_same_cache(training, tmp_path):
         file.write_text(json.dumps(graph | {"cached": not graph["cached"]}))
     with pytest.raises(inductor_trace.CheckError, match="only one of the runs found"):
         inductor_trace.check(new, against=old, compile_threshold=150)
+
+
+@pytest.mark.parametrize(
+    ("call_ms", "pause_ms", "followed"),
+    [(1, 16, False), (12, 4, True), (200, 10, True), (2000, 16, True)],
+)
+def test_samples_get_rarer_only_where_no_step_is_lost(call_ms, pause_ms, followed):
+    sightings, now, last_call = Sightings(), 0, None
+    assert sightings.pause_ns() == 4e6
+    for _ in range(3000):
+        now += (pause := sightings.pause_ns())
+        if (call := now // (call_ms * 1e6)) != last_call:
+            sightings.new_call()
+        sightings.add(pause, in_call=True)
+        last_call = call
+    assert sightings.pause_ns() / 1e6 == pytest.approx(pause_ms, rel=0.1)
+    assert sightings.follow_calls == followed

@@ -285,6 +285,34 @@ def test_no_compile_is_started_that_the_budget_cannot_finish(tmp_path, monkeypat
     assert {name for _, name in asked} == {name for name in problems if not problems[name]}
 
 
+@pytest.mark.parametrize(
+    ("whole", "leader_is_right", "k", "left_out"),
+    [
+        (1.2, True, None, {"compile, dynamic", "max-autotune"}),
+        (1.7, True, None, set()),
+        (1.2, False, None, set()),
+        (1.2, True, "compile,max", set()),
+        (0.9, True, None, {"max-autotune"}),
+    ],
+)
+def test_a_variant_is_left_out_only_far_behind_a_right_leader(
+    tmp_path, monkeypatch, whole, leader_is_right, k, left_out
+):
+    def ask(_race, _action, offer, _share, **_details):
+        speedup = {"eager": 1, "mine": 2}.get(offer.name, whole)
+        right = leader_is_right or offer.name != "mine"
+        problem = None if right else "wrong"
+        found = Candidate(name=offer.name, code="", speedup=speedup, correct=right, problem=problem)
+        return Reply(candidate=found)
+
+    monkeypatch.setattr(race.Race, "_ask", ask)
+    options = race.Settings(1000, {"mine": "pass"}, k)
+    result = race.Race(tmp_path / "job", options, time.monotonic() + 1000, print).run(
+        workload(varied=True)
+    )
+    assert {c.name for c in result.candidates if "not tried" in (c.problem or "")} == left_out
+
+
 def test_a_package_offers_candidates_and_a_broken_one_is_named(tmp_path, monkeypatch):
     info = tmp_path / "mine-1.dist-info"
     info.mkdir()

@@ -30,6 +30,8 @@ class Offer(NamedTuple):
     lower_precision: bool = False
     only_after: str | None = None
     """A cheaper relative. If that is no faster than eager, this one is not tried."""
+    variant_of: str | None = None
+    """A relative of about its speed. If that gains but is far behind, this one is not tried."""
 
     @property
     def is_whole_compile(self) -> bool:
@@ -84,17 +86,17 @@ def _inductor(work: Workload, memory_limit: bool) -> tuple[list[Offer], list[Off
     if work.task == "generate" and work.transformers:
         usual.append(Offer("compile, static cache", _STATIC_CACHE + _compile()))
     if work.varied or work.task == "generate":
-        usual.append(Offer("compile, dynamic", _compile(dynamic=True)))
+        usual.append(Offer("compile, dynamic", _compile(dynamic=True), variant_of=COMPILE))
     if memory_limit and work.task == "training":
         setting = "import torch._functorch.config\ntorch._functorch.config.activation_memory_budget"
         for budget in (0.5, 0.2):
             usual.append(Offer(f"memory budget {budget}", f"{setting} = {budget}\n{_compile()}"))
     # On a CPU it has kernels to choose from only for frozen weights.
     if work.frozen or work.device != "cpu":
-        relative = usual[1 if work.frozen else 0].name
-        costly.append(
-            Offer("max-autotune", before + _compile(mode="max-autotune"), False, relative)
-        )
+        # On CUDA it replays graphs too.
+        relative = "reduce-overhead" if work.device == "cuda" else usual[work.frozen].name
+        code = before + _compile(mode="max-autotune")
+        costly.append(Offer("max-autotune", code, only_after=relative, variant_of=relative))
     return usual, costly
 
 

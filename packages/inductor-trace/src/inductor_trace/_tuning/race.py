@@ -25,6 +25,7 @@ from .result import EAGER, Candidate, LineTimes, Reply, Request, Tuning, Workloa
 LOGS, TRACE = "logs", "trace"
 # A smaller gain is not worth a compiler, and would not survive another machine.
 _LEAST_GAIN = 1.03
+_MOST_GAIN_OF_A_VARIANT = 1.25
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,17 @@ class Race:
         # A relative finds some of its kernels in the cache.
         if offer.is_whole_compile and took / 2 > max(seconds, 0):
             return f"{COMPILE} took {took:.0f} s, so this needs a larger budget"
+        if self._settings.only:
+            return None
         relative = self._found.get(offer.only_after or "")
-        if relative and (relative.speedup or 0) < 1 and not self._settings.only:
+        if relative and (relative.speedup or 0) < 1:
             how = "was no faster than eager" if relative.speedup else "could not be timed"
             return f"{relative.name} {how}"
+        relative, leader = self._found.get(offer.variant_of or ""), self._best(checked=True)
+        within_reach = (leader.speedup or 0) / _MOST_GAIN_OF_A_VARIANT
+        # One that gains nothing may have run eagerly, past the limit on recompiles.
+        if relative and _LEAST_GAIN <= (relative.speedup or 0) < within_reach:
+            return f"{relative.name} is far behind {leader.name}"
         return None
 
     def _check_draws(self, timed: Candidate) -> None:

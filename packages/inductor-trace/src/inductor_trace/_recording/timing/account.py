@@ -13,7 +13,7 @@ import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 from types import FrameType
 from typing import Any, Literal, get_args
 
@@ -22,17 +22,15 @@ import torch
 from ..._format.gaps import Missing
 from ..._format.times import LineTime, Marker, Part, RunTime
 from ..session import Session
-from .stacks import NOWHERE, Doing, Place, doing, user_place
-from .steps import Arrivals, StepFinder
+from .stacks import NOWHERE, Place, doing, user_place
+from .steps import Arrivals, Sightings, StepFinder
 
 _PART = Missing.RUN_TIME.part()
-_SAMPLE_SECONDS, _SAVE_NS = 0.004, 5 * 10**9
+_SAVE_NS = 5 * 10**9
 # A sample is taken when the sampler gets the GIL. With Python's 5 ms, that would nearly always be
 # inside the next operator, and never in the code between operators.
 _SWITCH_SECONDS = 20e-6
 _LINES = 20
-# Samples find the steps of an eager model only if they see nearly each call more than once.
-_SEEN_AGAIN = 0.9
 _OTHER_CALLS = 1.5
 
 _Kind = Part | Literal["compiled function"]
@@ -69,7 +67,6 @@ class Account:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._sampler: threading.Thread | None = None
-        self._stopping = threading.Event()
         self._stopped = not session.options.profile
         self._begun: Literal["eager", "compiled"] | None = None
         self._reset(threading.get_ident(), threading.get_native_id())
@@ -84,7 +81,7 @@ class Account:
             Arrivals(),
             Arrivals(),
         )
-        self._seen_again = self._sightings = 0
+        self._sightings = Sightings()
         self._waited_ns = _waited_for_core_ns(native_thread)
         self._since = perf_counter_ns()
 
@@ -92,7 +89,6 @@ class Account:
         self._stopped, self._since = False, perf_counter_ns()
         self._switch_seconds = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._stopping.clear()
         self._sampler = threading.Thread(target=self._sample, name="inductor-trace", daemon=True)
         self._sampler.start()
 
@@ -101,7 +97,6 @@ class Account:
             self._tick()
         self._stopped = True
         if sampler := self._sampler:
-            self._stopping.set()
             sampler.join()
             self._sampler = None
             if sys.getswitchinterval() <= _SWITCH_SECONDS:
@@ -210,9 +205,10 @@ class Account:
     def _sample(self) -> None:
         last = saved = perf_counter_ns()
         with self._session.guard(_PART):
-            while not self._stopping.wait(_SAMPLE_SECONDS):
+            while not self._stopped:
+                sleep(self._sightings.pause_ns() / 1e9)
                 now, key = perf_counter_ns(), self._stack[-1].key
-                if key[0] not in ("compile", "data"):
+                if key[0] not in ("compile", "data") and not self._stopped:
                     self._look(key, now - last)
                 if now - saved > _SAVE_NS and key[0] != "compile":
                     self.save()
@@ -233,20 +229,17 @@ class Account:
         if key[0] in _SAMPLED:
             self._samples[key][found.part, found.place] += weight
         if found.part not in ("compile", "data"):
-            self._see_model_call(found)
+            self._see_model_call(found.model_call, weight)
 
-    def _see_model_call(self, found: Doing) -> None:
-        if (call := found.model_call) is None:
-            return
+    def _see_model_call(self, call: FrameType | None, weight: int) -> None:
         # This flag marks a call as seen. Holding its frame would keep its tensors alive.
-        if call.f_trace_lines:
+        if call is not None and call.f_trace_lines:
             call.f_trace_lines = False
-            self._sightings = 0
+            self._sightings.new_call()
             place, given = user_place(call), call.f_locals
             self._mark("model call", place)
             self._eager_shapes.add(place, given.get("args"), given.get("kwargs"))
-        self._sightings += 1
-        self._seen_again += self._sightings == 2
+        self._sightings.add(weight, in_call=call is not None)
 
     def _run_time(self) -> RunTime:
         clocks = self.clocks.copy()
@@ -268,9 +261,9 @@ class Account:
         markers = set(get_args(Marker))
         shapes = self._compiled_shapes if self._compiled_shapes.calls else self._eager_shapes
         calls = sorted([self._compiled_shapes.calls, self._eager_shapes.calls])
-        if self._seen_again < _SEEN_AGAIN * self._eager_shapes.calls:
+        if not self._sightings.follow_calls:
             markers.remove("model call")
-        elif self._seen_again > 1 and calls[1] > _OTHER_CALLS * calls[0]:
+        elif self._sightings.seen_again > 1 and calls[1] > _OTHER_CALLS * calls[0]:
             # What is compiled is not the model, but its blocks or a helper.
             markers.remove("compiled call")
             shapes = self._eager_shapes

@@ -16,6 +16,10 @@ from .stacks import Place
 
 _LATEST_STEPS = 10_000
 _MOST_PLACES, _MOST_SHAPES, _MOST_TENSORS, _DEPTH = 64, 256, 8, 2
+# Samples find the steps of an eager model only if they see nearly each call more than once.
+_SEEN_AGAIN = 0.9
+_SHORT_PAUSE_NS, _LONG_PAUSE_NS = 4 * 10**6, 16 * 10**6
+_FIRST_SAMPLES, _FIRST_CALLS, _SAMPLES_A_CALL = 500, 50, 20
 
 Arrival = tuple[Place, tuple[tuple[int, ...], ...]]
 
@@ -64,6 +68,39 @@ class StepFinder:
             p99_us=times[math.ceil(0.99 * len(times)) - 1],
             range_us=(quartiles[0] * on_cpu, quartiles[-1]),
         )
+
+
+class Sightings:
+    """How often samples see each call of a model, and so how often they must be taken."""
+
+    def __init__(self) -> None:
+        self.seen_again = self._calls = self._samples = self._of_call = self._call_ns = 0
+        self._shortest_call_ns = math.inf
+
+    @property
+    def follow_calls(self) -> bool:
+        return self.seen_again >= _SEEN_AGAIN * self._calls
+
+    def new_call(self) -> None:
+        if self._calls > 1:  # The first may have begun before the account.
+            self._shortest_call_ns = min(self._shortest_call_ns, self._call_ns)
+        self._calls += 1
+        self._of_call = self._call_ns = 0
+
+    def add(self, since_last_ns: int, in_call: bool) -> None:
+        self._samples += 1
+        if in_call:
+            self._of_call += 1
+            self._call_ns += since_last_ns
+            self.seen_again += self._of_call == 2
+
+    def pause_ns(self) -> float:
+        """Waking a thread is most of a sample's cost, so a long run gets fewer of them."""
+        if self._samples < _FIRST_SAMPLES or self._shortest_call_ns == math.inf:
+            return _SHORT_PAUSE_NS
+        if self._calls >= _FIRST_CALLS and not self.follow_calls:
+            return _LONG_PAUSE_NS
+        return min(max(self._shortest_call_ns / _SAMPLES_A_CALL, _SHORT_PAUSE_NS), _LONG_PAUSE_NS)
 
 
 class Arrivals:
