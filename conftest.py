@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -25,6 +26,22 @@ def pytest_runtest_call():
     logger = logging.getLogger("torch.__trace")
     logger.handlers = [h for h in logger.handlers if not type(h).__module__.startswith("_pytest")]
     return (yield)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without an NPU its tests are left out, not skipped: test_fake_npu.py runs them in a child."""
+    marked = [(item, mark.name) for item in items for mark in item.iter_markers()]
+    if not any(name in ("npu", "fake_npu") for _, name in marked):
+        return
+    import torch
+
+    has = {
+        "npu": hasattr(torch, "npu") and torch.npu.is_available(),
+        "fake_npu": hasattr(sys.modules.get("torch_npu"), "is_fake"),
+    }
+    left_out = {item for item, name in marked if not has.get(name, True)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

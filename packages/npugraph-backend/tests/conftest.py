@@ -4,19 +4,14 @@ import pytest
 import torch
 
 import npugraph_backend
-from npugraph_backend._drivers import driver_for, in_use
+from npugraph_backend._drivers import in_use
 from npugraph_backend._drivers.cuda import CudaDriver
-from npugraph_backend._drivers.npu import NpuDriver
-
-from . import simulated
-
-CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass
 class Target:
     name: str
-    device: torch.device = CPU
+    device: torch.device
     options: dict = dataclasses.field(default_factory=dict)
 
 
@@ -28,34 +23,52 @@ def fresh():
 
 
 @pytest.fixture
-def npu(monkeypatch):
-    """The NPU driver records CPU tensors, on the simulated device."""
-    device = simulated.Device()
-    simulated.install_torch_npu(monkeypatch, device)
-    driver_for(CPU)
-    monkeypatch.setitem(in_use, CPU, NpuDriver(CPU))
-    yield device
+def npu():
+    """`torch.npu` of the fake NPU, with no event noted yet."""
+    torch.npu.events.clear()
+    yield torch.npu
     npugraph_backend.reset()
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        "python-loop",
-        "simulated-npu",
-        "simulated-cuda",
-        pytest.param("cuda", marks=pytest.mark.cuda),
-    ]
-)
+def use_cuda_driver(monkeypatch, device):
+    """On the fake NPU."""
+    from torch_npu import memory
+
+    driver = CudaDriver(device)
+    driver.api = torch.npu
+    monkeypatch.setitem(in_use, device, driver)
+    for name, function in {
+        "_cuda_clearCublasWorkspaces": lambda: torch.npu.events.append("workspaces"),
+        "_cuda_endAllocateToPool": lambda index, pool: None,
+        "_cuda_releasePool": lambda index, pool: None,
+        "_construct_CUDA_Tensor_From_Storage_And_Metadata": memory.tensor_from_metadata,
+    }.items():
+        monkeypatch.setattr(torch._C, name, function, raising=False)
+
+
+DEVICES = [
+    pytest.param("npu", marks=pytest.mark.npu),
+    pytest.param("cuda-on-fake", marks=pytest.mark.fake_npu),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+]
+
+
+def target_for(name, monkeypatch):
+    if name in ("cpu", "python-loop"):
+        return Target(name, torch.device("cpu"), {} if name == "cpu" else {"cpu_native": False})
+    device = torch.device("cuda" if name == "cuda" else "npu", 0)
+    if name == "cuda-on-fake":
+        use_cuda_driver(monkeypatch, device)
+    return Target(name, device)
+
+
+@pytest.fixture(params=["cpu", "python-loop", *DEVICES])
 def target(request, monkeypatch):
-    name = request.param
-    if name.startswith("simulated"):
-        device = request.getfixturevalue("npu")
-        if name == "simulated-cuda":
-            in_use[CPU] = CudaDriver(CPU)
-            in_use[CPU].api = device
-            clear = lambda: device.events.append("workspaces")  # noqa: E731
-            monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", clear, raising=False)
-    if name == "cuda":
-        return Target(name, torch.device("cuda", 0))
-    return Target(name, options={"cpu_native": False} if name == "python-loop" else {})
+    """Each driver."""
+    return target_for(request.param, monkeypatch)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """A device of each driver that captures streams."""
+    return target_for(request.param, monkeypatch).device

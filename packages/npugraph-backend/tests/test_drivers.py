@@ -17,7 +17,7 @@ from npugraph_backend._selftest.cases import CASES
 from npugraph_backend._selftest.run import check
 
 pytestmark = pytest.mark.filterwarnings("error::npugraph_backend.SkipWarning")
-ENGINES = {"cpu": "cpu, C++ loop", "python-loop": "cpu, Python loop", "simulated-npu": "npu"}
+ENGINES = {"cpu": "cpu, C++ loop", "python-loop": "cpu, Python loop", "npu": "npu"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -130,7 +130,8 @@ def test_special_tensors_run_unrecorded(target):
     z = torch.randn(2, 2, dtype=torch.complex64, device=target.device)
     recorded([z])
     with pytest.warns(SkipWarning, match="plain dense"):
-        for x in (z.conj(), z.to_sparse()):
+        # An NPU has no sparse tensors.
+        for x in (z.conj(), *([] if target.device.type == "npu" else [z.to_sparse()])):
             assert_close(recorded([x])[0], x * 2)
 
 

@@ -1,4 +1,4 @@
-"""What is particular to device graphs and to the NPU, on the simulated device."""
+"""What is particular to device graphs and to the NPU, as seen from inside the fake NPU."""
 
 import gc
 import inspect
@@ -16,53 +16,63 @@ from npugraph_backend import SkipWarning, capture, npugraphify, report
 from npugraph_backend._options import Options
 from npugraph_backend._replay.partition import partition
 
-from . import simulated
+pytestmark = [
+    pytest.mark.fake_npu,
+    pytest.mark.filterwarnings("error::npugraph_backend.SkipWarning"),
+]
+ops = torch.ops.npu
 
-pytestmark = pytest.mark.filterwarnings("error::npugraph_backend.SkipWarning")
+
+def ones(*shape):
+    return torch.ones(shape, device="npu")
 
 
-def test_the_simulation_punishes_a_naive_driver(npu):
-    x, pool, graphs, outputs = torch.ones(2), npu.graph_pool_handle(), [], []
+def randn(*shape):
+    return torch.randn(shape, device="npu")
+
+
+def test_the_fake_punishes_a_naive_driver(npu):
+    x, pool, graphs, outputs = ones(2), npu.graph_pool_handle(), [], []
     for _ in range(2):
         graphs.append(npu.NPUGraph())
         with npu.stream(npu.Stream()):
             graphs[-1].capture_begin(pool, "thread_local")
-            outputs.append(x * 2)
+            outputs.append((x * 2).sin().cos() if outputs else (x * 3 + 1) * 2)
             graphs[-1].capture_end()
     assert outputs[0].isnan().all()
-    graphs[0].replay()
-    assert outputs[0].tolist() == [2, 2]
     graphs[1].replay()
-    assert outputs[0].isnan().all()
-    x.data = torch.zeros(2)
+    assert_close(outputs[1], (x * 2).sin().cos())
+    graphs[0].replay()
+    assert outputs[0].tolist() == [8, 8] and outputs[1].tolist() == [4, 4]
+    x.data = ones(2)
     with pytest.raises(AssertionError, match="freed"):
         graphs[0].replay()
 
 
 def test_an_aclop_operator_is_cut_out_and_leaves_all_as_it_was(npu):
     def f(x):
-        return simulated.legacy(x.add_(1).sin()).cos() + torch.rand_like(x)
+        return ops.legacy(x.add_(1).sin()).cos() + torch.rand_like(x)
 
     def run(function):
         torch.manual_seed(0)
-        x = torch.zeros(4)
+        x = ones(4)
         return [function(x) for _ in range(4)], x
 
-    captured = capture(f, torch.zeros(4))
+    captured = capture(f, ones(4))
     with pytest.warns(SkipWarning, match="allow_internal_format = False"):
         assert_close(run(captured), run(f))
     (skip,) = report().skips
     assert (skip.cause, skip.line) == ("aclop", inspect.getsourcelines(f)[1] + 1)
     assert (report().recordings, report().replays) == (2, 4)
-    assert npu.current_stream() is npu.default and not npu.is_current_stream_capturing()
+    assert npu.current_stream() is npu.default_stream() and not npu.is_current_stream_capturing()
     assert gc.isenabled()
 
 
 def test_a_failed_capture_is_not_tried_again(npu):
     calls = []
-    recorded = npugraphify(lambda a: calls.append(1) or [simulated.legacy(a[0])])
+    recorded = npugraphify(lambda a: calls.append(1) or [ops.legacy(a[0])])
     with pytest.warns(SkipWarning, match="aclop"):
-        for x in torch.randn(4, 2):
+        for x in randn(4, 2):
             assert_close(recorded([x])[0], x + 1)
     assert len(calls) == 5 and report().graphs[0].unrecorded_calls == 4
 
@@ -70,7 +80,7 @@ def test_a_failed_capture_is_not_tried_again(npu):
 def test_task_queue(npu, monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.warns(SkipWarning, match="Set TASK_QUEUE_ENABLE to 1 or 0"):
-        assert capture(torch.neg, torch.ones(1))(torch.ones(1)) == -1
+        assert capture(torch.neg, ones(1))(ones(1)) == -1
     assert not npu.graphs
 
 
@@ -78,7 +88,7 @@ def test_stream_budget_and_shared_pool(npu):
     recorded = npugraphify(lambda a: [a[0] + 1], options={"npu_stream_budget": 2})
     with pytest.warns(SkipWarning, match="npu_stream_budget=2"):
         for size in (1, 2, 3, 4, 1):
-            recorded([torch.ones(size)])
+            recorded([ones(size)])
     assert len(npu.graphs) == 2 and len({graph.pool for graph in npu.graphs}) == 1
     npugraph_backend.reset()
     gc.collect()
@@ -88,18 +98,18 @@ def test_stream_budget_and_shared_pool(npu):
 def test_warm_up_and_replays_are_ordered_between_streams(npu):
     seen = []
     recorded = npugraphify(lambda a: seen.append(npu.current_stream()) or [a[0] + 1])
-    recorded([torch.ones(1)])
+    recorded([ones(1)])
     side = seen[0]
-    assert side is not npu.default
-    assert npu.default in side.waited_for and side in npu.default.waited_for
+    assert side is not npu.default_stream()
+    assert npu.default_stream() in side.waited_for and side in npu.default_stream().waited_for
     other = npu.Stream()
     with npu.stream(other):
-        recorded([torch.ones(1)])
-    assert other.waited_for == [npu.default]
+        recorded([ones(1)])
+    assert other.waited_for == [npu.default_stream()]
 
 
 def test_inside_the_callers_own_capture(npu):
-    x, graph = torch.ones(2), npu.NPUGraph()
+    x, graph = ones(2), npu.NPUGraph()
     captured = capture(torch.neg, x)
     captured(x)
     with npu.stream(npu.Stream()):
@@ -113,45 +123,57 @@ def test_inside_the_callers_own_capture(npu):
 
 def test_lengths_are_updated_in_one_recording(npu):
     def f(x, n):
-        y = simulated.attention(x.sin(), actual_seq_lengths_kv=[n, n + 1])
-        return simulated.attention(y, actual_seq_lengths_kv=[2 * n])
+        y = ops.npu_fused_infer_attention_score(x.sin(), actual_seq_lengths_kv=[n, n + 1])
+        return ops.npu_fused_infer_attention_score(y, actual_seq_lengths_kv=[2 * n])
 
     compiled = torch.compile(f, backend="npugraph", dynamic=True)
     for n in range(2, 7):
-        x = torch.randn(11)
+        x = randn(11)
         assert_close(compiled(x, n), f(x, n))
     assert (report().recordings, report().replays) == (1, 4)
     (graph,) = npu.graphs
-    assert graph.graph_dispatch_mode.update_stream.waited_for == [npu.default] * 4
+    assert graph.graph_dispatch_mode.update_stream.waited_for == [npu.default_stream()] * 4
 
 
 def test_a_length_that_is_also_an_operand_needs_its_own_recording(npu):
     def f(x, n):
-        return simulated.attention(x + (n + 1), actual_seq_lengths_kv=[n + 1])
+        return ops.npu_fused_infer_attention_score(x + (n + 1), actual_seq_lengths_kv=[n + 1])
 
-    compiled, x = torch.compile(f, backend="npugraph", dynamic=True), torch.randn(11)
+    compiled, x = torch.compile(f, backend="npugraph", dynamic=True), randn(11)
     for n in (2, 3, 2, 3):
         assert_close(compiled(x, n), f(x, n))
     assert report().recordings == 2
 
 
-def test_lengths_in_a_host_tensor(npu):
-    captured = capture(simulated.paged_attention, torch.ones(2), torch.tensor([1, 2]))
+def compile_for(function, *examples):
+    return torch.compile(function, backend="npugraph", fullgraph=True)
+
+
+@pytest.mark.parametrize("way", [capture, compile_for])
+def test_lengths_in_a_host_tensor(npu, way):
+    def decode(query, cache, lengths):
+        out = torch.empty_like(query)
+        torch.ops.atb._npu_paged_attention(query * 2, cache, cache, 1, 1, 1.0, cache, lengths, out)
+        return out + 1
+
+    function = way(decode, ones(2), ones(2), torch.tensor([1, 2]))
     for n in range(3):
-        assert captured(torch.ones(2), torch.tensor([n, 2])).tolist() == [n + 2] * 2
+        assert function(ones(2), ones(2), torch.tensor([n, 2])).tolist() == [2 * n + 6] * 2
     assert report().replays == 2
 
 
-def test_static_kernels_wrap_the_warm_up_only_on_request(npu):
-    for options, events in (({}, []), ({"npu_static_kernels": True}, [("dump", False)])):
+def test_static_kernels_wrap_the_warm_up_on_request_and_leave_no_folder(npu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for options in ({}, {"npu_static_kernels": True}):
         recorded = npugraphify(lambda a: [a[0] + 1], options=options)
         for _ in range(3):
-            recorded([torch.ones(1)])
-        assert npu.events == events
+            recorded([ones(1)])
+    ((_, capturing, folder),) = (event for event in npu.events if event[0] == "dump")
+    assert not capturing and not folder.exists() and not any(tmp_path.iterdir())
 
 
 def test_zero_copy_reuses_memory_that_other_graphs_leave_alone(npu):
-    x = torch.ones(2)
+    x = ones(2)
     first, second = (capture(f, x, options={"copy_outputs": False}) for f in (torch.neg, torch.exp))
     first(x), second(x)
     y = first(x)
@@ -161,22 +183,20 @@ def test_zero_copy_reuses_memory_that_other_graphs_leave_alone(npu):
 
 
 def test_parameters_are_used_in_place_until_they_keep_moving(npu):
-    recorded, x = npugraphify(lambda a: [a[0] * a[1]], [1]), torch.ones(1000)
-    recorded([x, torch.ones(1000)])
+    recorded, x = npugraphify(lambda a: [a[0] * a[1]], [1]), ones(1024)
+    recorded([x, ones(1024)])
     assert report().graphs[0].memory_bytes == 2 * x.nbytes  # One input's copy, and the result.
-    # The memory outlives the tensors, so that no address comes back by chance.
-    places = [bytearray(x.nbytes) for _ in range(12)]
     with pytest.warns(SkipWarning, match="keeps moving"):
-        for n, place in enumerate(places):
-            assert recorded([x, torch.frombuffer(place, dtype=x.dtype).fill_(n)])[0][0] == n
+        for n in range(12):
+            assert recorded([x, x * n])[0][0] == n
     assert report().recordings == 1 and report().replays == 9
 
 
 def test_trees_are_told_the_kind_of_each_graph(npu):
-    compiled = torch.compile(nn.Linear(2, 2), backend="npugraph", options={"trees": True})
-    compiled(torch.ones(1, 2)).sum().backward()
+    compiled = torch.compile(nn.Linear(2, 2).npu(), backend="npugraph", options={"trees": True})
+    compiled(ones(1, 2)).sum().backward()
     with torch.no_grad():
-        compiled(torch.ones(1, 2))
+        compiled(ones(1, 2))
     kinds = [(settings["is_backward"], settings["is_inference"]) for _, _, settings in npu.events]
     assert kinds == [(False, False), (True, False), (False, True)]
     assert len(npu.events[0][1]) == 2 and not npu.graphs
@@ -194,8 +214,8 @@ def test_install_is_reversible(npu):
         settings = dict.fromkeys(inspect.signature(original).parameters, ())
         settings.update(model=lambda a: [a[0] * a[1]], static_input_idxs=[0, 1], device_index=0)
         settings.update(is_backward=True, is_inference=False)
-        backward, weight = compile_fx.cudagraphify(**settings), nn.Parameter(torch.ones(2))
-        saved = torch.randn(4, 2)
+        backward, weight = compile_fx.cudagraphify(**settings), nn.Parameter(ones(2))
+        saved = randn(4, 2)
         assert_close([backward([weight, x])[0] for x in saved], list(saved))
         (graph,) = report().graphs
         assert (graph.kind, graph.recordings, graph.replays) == ("backward", 1, 3)

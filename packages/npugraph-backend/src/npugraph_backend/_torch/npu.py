@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 
@@ -28,8 +32,13 @@ def mark_tree_step() -> None:
     _module("torch_npu.npu._graph_tree_state").mark_step_begin()
 
 
-def static_kernel_compiler() -> Any:
-    return _module("torch_npu._inductor.npu_static_kernel").StaticKernelCompiler()
+@contextmanager
+def static_kernel_compiler() -> Iterator[None]:
+    """Its build folder is of no use once it has installed the kernels. It refuses symlinks."""
+    with tempfile.TemporaryDirectory(prefix="npugraph-") as folder:
+        path = str(Path(folder).resolve())
+        with _module("torch_npu._inductor.npu_static_kernel").StaticKernelCompiler(path):
+            yield
 
 
 def set_up_inductor() -> None:
