@@ -8,10 +8,13 @@ from typing import Any
 from torch import fx
 
 from ._analysis.checks import add_checks
+from ._analysis.in_place import write_in_place
 from ._analysis.piece import aliases_of
+from ._analysis.scalars import float_inputs
 from ._options import parse_options
 from ._replay import registry
 from ._replay.graph import Graph
+from ._replay.partition import is_accelerated
 from ._report import Kind
 from ._torch import autograd
 
@@ -46,7 +49,13 @@ class Backend:
                 saved_parameters.update(
                     node.name for node in aten.graph.nodes if parameters & {*aliases_of(node)}
                 )
-            graph = Graph(aten, static, registry.GraphStats(name, kind, settings))
+            write_in_place(aten.graph)
+            aten.recompile()
+            saved = autograd.saved_outputs(aten.graph) if kind == "forward" else []
+            # The CPU reads a float where it lies, and a tree manager would refuse it.
+            by_value = is_accelerated(aten.graph) and not settings.trees
+            floats = float_inputs(aten.graph) if by_value else []
+            graph = Graph(aten, static, registry.GraphStats(name, kind, settings), saved, floats)
             if kind == "inference" and autograd.needs_no_wrapper(module, aten, example_inputs):
                 direct.append(graph)
             return graph

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ._analysis.lengths import Lengths
 from ._analysis.piece import Boxed
 from ._analysis.recordable import check_devices, device_of, located, skip_for, tensors_in
 from ._analysis.source import current_frame
@@ -45,6 +46,17 @@ def npugraphify(
         raise TypeError(f"npugraphify needs a function, not {type(boxed_fn).__name__}")
     if kind not in ("inference", "forward", "backward"):
         raise ValueError(f"kind must be 'inference', 'forward' or 'backward', not {kind!r}")
+    return recorded_function(boxed_fn, static_input_idxs, mutated_input_idxs, kind, options)
+
+
+def recorded_function(
+    boxed_fn: Boxed,
+    static_input_idxs: Iterable[int],
+    mutated_input_idxs: Iterable[int],
+    kind: Kind,
+    options: Mapping[str, object] | None,
+    lengths: Lengths | None = None,
+) -> Boxed:
     name = getattr(boxed_fn, "__name__", type(boxed_fn).__name__)
 
     def run(args: list[Any]) -> Sequence[Any]:
@@ -57,7 +69,8 @@ def npugraphify(
     static, written = (
         frozenset(map(operator.index, given)) for given in (static_input_idxs, mutated_input_idxs)
     )
-    return _Function(Work(run, static, written), GraphStats(name, kind, parse_options(options)))
+    work = Work(run, static, written, lengths=lengths)
+    return _Function(work, GraphStats(name, kind, parse_options(options)))
 
 
 class _Function:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,24 +17,28 @@ from .piece import Piece, operator_of
 
 @dataclass(frozen=True)
 class Lengths:
-    calls: list[dict[str, Any]]  # For each attention call, the arguments to update.
-    positions: dict[fx.Node, int]
+    calls: int
     inputs: frozenset[int]  # Those that serve only as lengths, and so may differ in a replay.
+    # From the inputs, the arguments to update in each attention call.
+    values: Callable[[list[Any]], list[dict[str, Any]]]
 
-    def values(self, args: list[Any]) -> list[dict[str, Any]]:
-        def value_of(node: fx.Node) -> Any:
-            if node in self.positions:
-                return args[self.positions[node]]
-            target: Any = node.target
-            return target(*fx.map_arg(node.args, value_of))
 
-        return [
-            {
-                name: [*fx.map_arg(value, value_of)] if isinstance(value, list) else value_of(value)
-                for name, value in call.items()
-            }
-            for call in self.calls
-        ]
+def _values(
+    calls: list[dict[str, Any]], positions: dict[fx.Node, int], args: list[Any]
+) -> list[dict[str, Any]]:
+    def value_of(node: fx.Node) -> Any:
+        if node in positions:
+            return args[positions[node]]
+        target: Any = node.target
+        return target(*fx.map_arg(node.args, value_of))
+
+    return [
+        {
+            name: [*fx.map_arg(value, value_of)] if isinstance(value, list) else value_of(value)
+            for name, value in call.items()
+        }
+        for call in calls
+    ]
 
 
 def find_lengths(
@@ -41,7 +46,8 @@ def find_lengths(
 ) -> Lengths | None:
     known = {node for node in piece.inputs if _is_on_host(node.meta.get("val"))}
     arithmetic, calls = [], []
-    fixed = {node for node in leaves(piece.outputs) if isinstance(node, fx.Node)}
+    # An input that is saved for the backward is passed on as it came.
+    fixed = _nodes(piece.outputs).difference(piece.inputs)
     for node in piece.nodes:
         op = operator_of(node)
         if op is None and known.issuperset(node.all_input_nodes):
@@ -61,9 +67,8 @@ def find_lengths(
         if node in fixed:
             fixed.update(node.all_input_nodes)
     positions = {node: i for i, node in enumerate(piece.inputs)}
-    return Lengths(
-        calls, positions, frozenset(positions[n] for n in (known - fixed) & {*positions})
-    )
+    free = frozenset(positions[node] for node in (known - fixed) & {*positions})
+    return Lengths(len(calls), free, partial(_values, calls, positions))
 
 
 def _nodes(value: Any) -> set[fx.Node]:

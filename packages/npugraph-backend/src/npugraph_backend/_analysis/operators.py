@@ -11,6 +11,8 @@ from .._torch.basics import Operator, leaves, schema_of
 
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm"}
+# These change a few elements of their first argument, and each has an in-place form.
+PARTIAL_WRITES = {"index_copy", "index_put", "index_add", "index_fill", "scatter", "scatter_add"}
 
 
 def base_name(op: Operator) -> str:

@@ -10,7 +10,14 @@ from typing import Any
 from torch import fx
 
 from .._torch.basics import Operator
-from .operators import addresses_storage, named_arguments, returns_alias, written_arguments
+from .operators import (
+    PARTIAL_WRITES,
+    addresses_storage,
+    base_name,
+    named_arguments,
+    returns_alias,
+    written_arguments,
+)
 
 # Takes its arguments in one list and empties it, so that each can be freed after its last use.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -52,11 +59,41 @@ class Piece:
     def written(self) -> frozenset[int]:
         targets = {
             alias
-            for node, op in self._calls
-            for argument in written_arguments(op, named_arguments(op, node.args, node.kwargs))
+            for op, named in self.calls()
+            for argument in written_arguments(op, named)
             for alias in aliases_of(argument)
         }
         return frozenset(i for i, node in enumerate(self.inputs) if node in targets)
+
+    def partly_written(self) -> frozenset[int]:
+        """The inputs of which it changes a few elements, as of a cache."""
+        targets = set()
+        for op, named in self.calls():
+            for argument in written_arguments(op, named):
+                aliases = list(aliases_of(argument))
+                names = {base_name(one).rstrip("_") for a in aliases if (one := operator_of(a))}
+                # Custom operators get whole caches, and the positions to write to.
+                custom = op.namespace != "aten" and "c10d" not in op.namespace
+                if custom or base_name(op)[:-1] in PARTIAL_WRITES or names & {"slice", "select"}:
+                    targets.update(aliases)
+        return frozenset(i for i, node in enumerate(self.inputs) if node in targets)
+
+    def unread(self) -> frozenset[int]:
+        """The inputs that it at most passes on."""
+        read = {source for node in self.nodes for source in node.all_input_nodes}
+        return frozenset(i for i, node in enumerate(self.inputs) if node not in read)
+
+    def passed_on(self) -> dict[int, int]:
+        """For each output that is an input, that input."""
+        positions: dict[Any, int] = {node: i for i, node in enumerate(self.inputs)}
+        return {
+            at: positions[node]
+            for at, node in enumerate(self.outputs)
+            if isinstance(node, fx.Node) and node in positions
+        }
+
+    def calls(self) -> Iterator[tuple[Operator, dict[str, Any]]]:
+        return ((op, named_arguments(op, node.args, node.kwargs)) for node, op in self._calls)
 
     def addresses_storage(self) -> bool:
         return any(addresses_storage(op) for _, op in self._calls)

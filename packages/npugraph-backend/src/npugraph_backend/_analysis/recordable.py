@@ -24,6 +24,7 @@ _REMEDIES = {
     "incompatible": "Move it out of the compiled code, if the cut costs too much",
     "unsupported_input": "Pass dense tensors and numbers",
     "moving_parameter": "Update it in place, with copy_",
+    "moving_cache": "Keep the tensor, and pass the same one each time",
     "many_shapes": "Pad inputs to a few shapes; in generate(), use a static cache",
     "failed": "Run `npugraph-backend selftest --device DEVICE` to check the driver",
 }

@@ -27,6 +27,9 @@ class Work:
     piece: Piece | None = None
     addresses_storage: bool = False
     lengths: Lengths | None = None
+    caches: frozenset[int] = frozenset()  # Inputs that are used in place while they stay there.
+    unstaged: frozenset[int] = frozenset()  # Inputs that no kernel reads from memory.
+    saved: frozenset[int] = frozenset()  # Outputs that only the backward gets.
 
     def run_node_by_node(self, args: list[Any]) -> Sequence[Any]:
         """Slower than `run`, but keeps `running` up to date."""
@@ -40,7 +43,10 @@ class Work:
 class Recording:
     engine: str
     own_bytes: int
-    shared_bytes: int  # What it needs of the pool that recordings share.
+    shared_bytes: int  # What it needs of a pool that recordings share.
+    pool_id = 0
+    replays = 0  # Counted where inputs can be lost.
+    retired = False  # It has given up its memory, and fits no call.
     # Returns the outputs and empties the list; or None, with nothing done, if the inputs differ.
     replay: Callable[[list[Any]], Sequence[Any] | None]
 

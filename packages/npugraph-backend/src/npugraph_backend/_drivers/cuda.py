@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
 
 from .._analysis.piece import Boxed
 from .._torch import cuda, inductor
@@ -35,6 +36,12 @@ class CudaDriver(StreamDriver):
             yield
         finally:
             cuda.free_cublas_workspaces()
+
+    def storage_at(self, tensor: Tensor) -> UntypedStorage:
+        return cuda.storage_at(tensor)
+
+    def tensor_in(self, storage: UntypedStorage, like: Tensor) -> Tensor:
+        return cuda.tensor_in(storage, like)
 
     def abandon(self, pool: Any) -> None:
         cuda.abandon_pool(self.device, pool)

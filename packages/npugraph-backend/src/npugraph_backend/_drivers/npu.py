@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
 
 from .._analysis.operators import base_name
 from .._analysis.piece import Boxed
 from .._analysis.recordable import skip_for
 from .._options import Options
-from .._report import Skip
+from .._report import Kind, Skip
 from .._torch import npu
 from .._torch.basics import Operator
 from .base import Work
@@ -38,6 +39,15 @@ class NpuDriver(StreamDriver):
 
     def new_graph(self) -> Any:
         return self.api.NPUGraph()
+
+    def storage_at(self, tensor: Tensor) -> UntypedStorage:
+        return npu.storage_at(tensor)
+
+    def tensor_in(self, storage: UntypedStorage, like: Tensor) -> Tensor:
+        return npu.tensor_in(storage, like)
+
+    def is_strided(self, tensor: Tensor) -> bool:
+        return npu.has_base_format(tensor)
 
     def needs(self, work: Work) -> dict[str, int]:
         # A graph keeps a stream of the device, and one more if it has collectives.
@@ -67,8 +77,10 @@ class NpuDriver(StreamDriver):
 
     def length_arguments(self, op: Operator, named: Mapping[str, Any]) -> Sequence[str]:
         name = base_name(op)
-        if name.endswith("_v3") and named.get("input_layout") == "BNSD":
-            return ()  # torch_npu captures this layout as a plain operator.
+        if name.endswith("_v3") and (
+            named.get("input_layout") == "BNSD" or not npu.can_update_v3_attention()
+        ):
+            return ()  # torch_npu captures it as a plain operator.
         if name == "npu_multi_head_latent_attention" and not op.name().endswith(".out"):
             return ()
         return LENGTH_ARGUMENTS.get(name, ())
@@ -83,8 +95,8 @@ class NpuDriver(StreamDriver):
             yield
         # An update that reached the wrong call, or none, would leave stale lengths in silence.
         found, expected = len(graph.graph_dispatch_mode.graph_dispatch_records), work.lengths.calls
-        if found != len(expected):
-            raise RuntimeError(f"torch_npu can update {found} of {len(expected)} attention calls")
+        if found != expected:
+            raise RuntimeError(f"torch_npu can update {found} of {expected} attention calls")
 
     def launch(self, graph: Any, work: Work, args: list[Any]) -> None:
         if work.lengths is None:
@@ -95,6 +107,12 @@ class NpuDriver(StreamDriver):
         graph.replay()
         # The next update must not record those events before this replay has reset them.
         graph.graph_dispatch_mode.update_stream.wait_stream(self.api.current_stream(self.device))
+
+    def trees(self, work: Work, args: list[Any], kind: Kind) -> Boxed | None:
+        # The manager refuses such attention without a plan from Inductor, constant lengths too.
+        if work.piece and any(self.length_arguments(*call) for call in work.piece.calls()):
+            return None
+        return super().trees(work, args, kind)
 
     def tree_function(self, *args: Any, **kwargs: Any) -> Boxed:
         return npu.trees().npugraphify_impl(*args, **kwargs)  # type: ignore[no-any-return]

@@ -1,6 +1,6 @@
 """What CUDA and the NPU have in common: graphs captured from a stream.
 
-Recordings share one memory pool, so a replay may overwrite what another has left there. That is
+Recordings share memory pools, so a replay may overwrite what another has left there. That is
 safe because each call takes its outputs away before the next begins, which one lock ensures.
 """
 
@@ -9,19 +9,19 @@ from __future__ import annotations
 import gc
 import threading
 import warnings
-import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._analysis.layouts import is_recordable
 from .._analysis.piece import Boxed
-from .._analysis.recordable import located, skip_for
+from .._analysis.recordable import located, skip_for, tensors_in
 from .._analysis.source import frame_of_error
 from .._common.text import error_line
 from .._options import Options
@@ -29,16 +29,11 @@ from .._report import Kind, Skip
 from .._torch import inductor
 from .._torch.attention import with_seeds_on_device
 from .._torch.basics import Operator, normal_tensors, storage_id
+from .._torch.memory import has_saved_tensor_hooks
 from .base import Attempt, Driver, Recording, Work
 from .observer import DeviceObserver
+from .pools import Pool, Pools
 from .staging import Inputs, Outputs
-
-
-class _Pool:
-    """Lives as long as its recordings: a device refuses the handle of a pool that has ended."""
-
-    def __init__(self, handle: Any) -> None:
-        self.handle, self.nbytes = handle, 0
 
 
 class StreamDriver(Driver):
@@ -49,13 +44,24 @@ class StreamDriver(Driver):
         self.uses_trees = False
         self._side_stream: Any = None
         self._last_stream: Any = None
-        self._pool: weakref.ref[_Pool] | None = None
+        self.pools = Pools(lambda: self.api.graph_pool_handle())
 
     @abstractmethod
     def new_graph(self) -> Any: ...
 
     @abstractmethod
     def tree_function(self, *args: Any, **kwargs: Any) -> Boxed: ...
+
+    @abstractmethod
+    def storage_at(self, tensor: Tensor) -> UntypedStorage:
+        """A storage that does not own the memory of `tensor`."""
+
+    @abstractmethod
+    def tensor_in(self, storage: UntypedStorage, like: Tensor) -> Tensor: ...
+
+    def is_strided(self, tensor: Tensor) -> bool:
+        """Whether its sizes and strides tell where each element lies."""
+        return True
 
     def warming_up(self, options: Options) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -83,7 +89,7 @@ class StreamDriver(Driver):
         return with_seeds_on_device(op, self.is_capturing)
 
     def reset(self) -> None:
-        self._pool = None
+        self.pools.forget()
 
     def order_streams(self) -> None:
         """The lock orders the calls on the host. This orders them on the device."""
@@ -95,16 +101,15 @@ class StreamDriver(Driver):
     def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
         if skip := self.refusal():
             return Attempt(work.run(args), None, skip)
-        # Autograd keeps a training graph's outputs for longer than any step.
-        static_outputs = not options.copy_outputs and kind == "inference"
         with self.lock, self.api.device(self.device):
             self.order_streams()
             outputs, work, skip = self._warm_up(work, args, options)
             try:
                 with normal_tensors():
-                    attempt = Attempt(
-                        outputs, None if skip else self._capture(work, args, static_outputs), skip
-                    )
+                    if skip:
+                        attempt = Attempt(outputs, None, skip)
+                    else:
+                        attempt = self._capture(work, args, outputs, options, kind)
             except Exception as error:
                 self._recover()
                 skip = located(self.explain(error), frame_of_error(error.__traceback__))
@@ -143,35 +148,72 @@ class StreamDriver(Driver):
         work = replace(work, written=written, addresses_storage=observer.addresses_storage)
         return outputs, work, observer.skip
 
-    def _capture(self, work: Work, args: list[Any], static_outputs: bool) -> Recording:
+    def _pool_for(
+        self, work: Work, args: list[Any], outputs: Sequence[Any], static_outputs: bool
+    ) -> tuple[Pool, Hashable]:
+        """With what tells this forward from others, if it has activations."""
+        if static_outputs:
+            return self.pools.private(), None  # No other graph may write there.
+        given = {storage_id(arg) for arg in tensors_in(args)}
+        sizes = {
+            storage_id(tensor): tensor.untyped_storage().nbytes()
+            for tensor in tensors_in([outputs[at] for at in work.saved])
+            if tensor.device == self.device and storage_id(tensor) not in given
+        }
+        if not (nbytes := sum(sizes.values())):
+            return self.pools.shared(), None
+        weights = (tensor.data_ptr() for tensor in tensors_in([args[i] for i in work.static]))
+        forward = (id(work.piece), *weights)
+        if self.keeps_activations(forward):
+            return self.pools.for_activations(nbytes), forward
+        return self.pools.shared(), forward
+
+    def keeps_activations(self, forward: Hashable) -> bool:
+        # A hook may read an activation on another stream, after autograd has let go of it.
+        return not has_saved_tensor_hooks() and self.pools.can_keep_activations(forward)
+
+    def _capture(
+        self, work: Work, args: list[Any], outputs: Sequence[Any], options: Options, kind: Kind
+    ) -> Attempt:
+        """`outputs` are the warm-up's."""
         if work.piece:
             work.piece.running = None
-        inputs = Inputs(work, args, self.device)
-        inputs.copy_in(args)
-        staged = inputs.staged(args)
-        # Static outputs need a pool of their own, where no other graph writes.
-        pool = None if static_outputs or self._pool is None else self._pool()
-        if pool is None:
-            pool = _Pool(self.api.graph_pool_handle())
-            self._pool = self._pool if static_outputs else weakref.ref(pool)
-        graph, reserved = self.new_graph(), self.api.memory_reserved(self.device)
+        # Autograd keeps a training graph's outputs for longer than any step.
+        static_outputs = not options.copy_outputs and kind == "inference"
+        pool, forward = self._pool_for(work, args, outputs, static_outputs)
+        inputs, graph = Inputs(work, args, self.device, kind == "backward"), self.new_graph()
+        self.api.synchronize(self.device)
+        self.api.empty_cache()  # In a capture, the allocator could not free it to make room.
+        reserved = self.api.memory_reserved(self.device)
         with self.capturing(graph, work), self._captured_by(graph, pool.handle):
-            outputs = work.run_node_by_node(list(staged))
+            staged = inputs.stage(args)
+            captured = work.run_node_by_node(list(staged))
         pool.nbytes += max(0, self.api.memory_reserved(self.device) - reserved)
-        return _GraphRecording(
-            self,
-            work,
-            graph,
-            pool,
-            inputs,
-            Outputs(outputs, staged, static_outputs),
-            static_outputs,
-        )
+
+        results = Outputs(work, captured, {i: staged[i] for i in inputs.tensors})
+        for (_, tensor), *others in results.groups:
+            if others and tensor.device == self.device and not self.is_strided(tensor):
+                raise RuntimeError("outputs that share memory in a private format")
+        disown = (lambda tensor: tensor) if static_outputs else partial(self._disown, {})
+        inputs.keep(staged, disown)
+        results.keep(work.saved if pool.room else frozenset(), disown, graph, not static_outputs)
+        recording = _GraphRecording(self, work, _Captured(graph, pool, inputs, results), forward)
+        if pool.room:
+            pool.contents, pool.filled_by = results.activations, forward
+            outputs = results.activations.take_over(outputs)
+        return Attempt(outputs, recording)
+
+    def _disown(self, storages: dict[int, UntypedStorage], tensor: Tensor) -> Tensor:
+        """The same memory in a tensor that does not own it, so that later captures can reuse it."""
+        if tensor.device != self.device or not tensor.numel() or not self.is_strided(tensor):
+            return tensor
+        if storage_id(tensor) not in storages:
+            storages[storage_id(tensor)] = self.storage_at(tensor)
+        return self.tensor_in(storages[storage_id(tensor)], tensor)
 
     @contextmanager
     def _captured_by(self, graph: Any, pool: Any) -> Iterator[None]:
         # Not `api.graph(...)`, which leaves the stream switched when a capture fails.
-        self.api.synchronize(self.device)
         collecting = gc.isenabled()
         gc.disable()  # To free another graph now would spoil the capture.
         try:
@@ -198,7 +240,8 @@ class StreamDriver(Driver):
 
     def _recover(self) -> None:
         """A failed capture can leave its pool open, and the random generator in capture mode."""
-        self._pool = self._side_stream = None
+        self._side_stream = None
+        self.pools.forget()
         # A capture that ends well takes the generator out of that mode.
         with (
             suppress(RuntimeError),
@@ -225,40 +268,57 @@ class StreamDriver(Driver):
         )
 
 
+class _Captured(NamedTuple):
+    graph: Any
+    pool: Pool
+    inputs: Inputs
+    outputs: Outputs
+
+
 class _GraphRecording(Recording):
     def __init__(
-        self,
-        driver: StreamDriver,
-        work: Work,
-        graph: Any,
-        pool: _Pool,
-        inputs: Inputs,
-        outputs: Outputs,
-        static_outputs: bool,
+        self, driver: StreamDriver, work: Work, captured: _Captured, forward: Hashable
     ) -> None:
-        self._driver, self._work, self._graph, self._pool = driver, work, graph, pool
-        self._inputs, self._outputs, self._static_outputs = inputs, outputs, static_outputs
+        self._driver, self._work, self._forward = driver, work, forward
+        self._captured: _Captured | None = captured
         self._used_in_step = 0
-        self.engine = driver.name
-        self.own_bytes = inputs.nbytes + (pool.nbytes if static_outputs else 0)
-        self.shared_bytes = 0 if static_outputs else pool.nbytes
+        captured.pool.recordings.add(self)
+        self.engine, self.pool_id = driver.name, id(captured.pool)
+        self.own_bytes, self.shared_bytes = 0, captured.pool.nbytes
+
+    def retire(self) -> None:
+        self._captured, self.retired = None, True
 
     def lost_inputs(self) -> set[int]:
-        return self._inputs.lost()
+        captured = self._captured
+        return captured.inputs.lost() if captured else set()
 
     def replay(self, args: list[Any]) -> Sequence[Any] | None:  # type: ignore[override]
         driver = self._driver
-        if not self._inputs.fit(args) or driver.is_capturing():
-            return None
-        with driver.lock, torch.no_grad():
-            if self._static_outputs and driver.step:
+        with driver.lock:
+            if self._captured is None or driver.is_capturing():
+                return None
+            graph, pool, inputs, outputs = self._captured
+            if not (self._suits_activations(pool) and inputs.fit(args)):
+                return None
+            if not outputs.copied and driver.step:
                 if self._used_in_step == driver.step:
                     return None  # Its outputs are in use, so this call needs another recording.
                 self._used_in_step = driver.step
-            driver.order_streams()
-            self._inputs.copy_in(args)
-            driver.launch(self._graph, self._work, args)
-            self._inputs.write_back(args)
-            results = self._outputs.copy_out(args)
+            with torch.no_grad():
+                driver.order_streams()
+                inputs.copy_in(args)
+                driver.launch(graph, self._work, args)
+                inputs.write_back(args)
+                results = outputs.copy_out(args)
+            if pool.room:
+                pool.contents, pool.filled_by = outputs.activations, self._forward
+            self.replays += 1
         args.clear()
         return results
+
+    def _suits_activations(self, pool: Pool) -> bool:
+        """A recording that copies activations out serves only while no pool can keep them."""
+        if pool.room:
+            return pool.is_free() and not has_saved_tensor_hooks()
+        return self._forward is None or not self._driver.keeps_activations(self._forward)

@@ -6,7 +6,7 @@ No node moves, so writes and random draws keep their order without any analysis.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,10 +23,11 @@ from .._analysis.recordable import (
     skip_for,
     tensors_in,
 )
+from .._analysis.scalars import takes_by_value
 from .._drivers import driver_for, has_driver
 from .._options import Options
 from .._report import Skip
-from .._torch.basics import is_data_dependent, is_dense_kind
+from .._torch.basics import Operator, is_data_dependent, is_dense_kind, leaves
 
 # These only launch kernels, which a device graph records like any others.
 _LAUNCHERS = ("auto_functionalized", "triton_kernel_wrapper")
@@ -45,8 +46,12 @@ def _values(nodes: Any) -> Any:
     return fx.map_arg(nodes, lambda node: node.meta.get("val"))
 
 
-def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device | Skip | None:
-    """Where to record `node`, or why not. None for arithmetic on sizes, which can go anywhere."""
+def _judge(
+    node: fx.Node, accelerated: bool, options: Options, constants: Collection[fx.Node]
+) -> torch.device | Skip | None:
+    """Where to record `node`, or why not. None for arithmetic on numbers, which can go anywhere."""
+    if node in constants:
+        return None
     op, target = operator_of(node), getattr(node.target, "__name__", str(node.target))
     results, inputs = tensors_in(_values(node)), tensors_in(_values(node.all_input_nodes))
     device = device_of(results + inputs)
@@ -66,18 +71,35 @@ def _judge(node: fx.Node, accelerated: bool, options: Options) -> torch.device |
         return skip_for("incompatible", f"{op or target} uses a sparse or otherwise special tensor")
     if op is None and (on_host or not target.startswith(_LAUNCHERS)):
         return skip_for("incompatible", f"{target} cannot be recorded")
+    wrapped = node.args[0] if op is None and node.args else None
+    if isinstance(wrapped, Operator) and torch.Tag.cudagraph_unsafe in wrapped.tags:
+        return skip_for("incompatible", f"{wrapped} cannot be recorded")
     if accelerated:
         if op is not None:
             lengths = driver_for(device).length_arguments(op, named)
-            inputs = tensors_in(_values([v for name, v in named.items() if name not in lengths]))
+            read = leaves([value for name, value in named.items() if name not in lengths])
+            by_value = constants if takes_by_value(op) else ()
+            sources = [one for one in read if isinstance(one, fx.Node) and one not in by_value]
+            inputs = tensors_in(_values(sources))
         return check_devices(op or target, inputs, results, options.cpu_scalars) or device
     return device
 
 
-def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Skip]) -> Partition:
-    """`failed` has the nodes that looked recordable, and proved not to be."""
-    result = Partition()
-    accelerated = any(not tensor.is_cpu for tensor in tensors_in(_values(list(graph.nodes))))
+def is_accelerated(graph: fx.Graph) -> bool:
+    return any(not tensor.is_cpu for tensor in tensors_in(_values(list(graph.nodes))))
+
+
+def partition(
+    graph: fx.Graph,
+    options: Options,
+    failed: Mapping[fx.Node, Skip],
+    constants: Collection[fx.Node] = (),
+) -> Partition:
+    """`failed` has the nodes that looked recordable, and proved not to be.
+
+    `constants` are CPU scalars that are the same in every call.
+    """
+    result, accelerated = Partition(), is_accelerated(graph)
     runs: list[tuple[list[fx.Node], torch.device | None]] = []
     run_of: dict[fx.Node, list[fx.Node]] = {}
     waiting: list[fx.Node] = []
@@ -92,7 +114,7 @@ def partition(graph: fx.Graph, options: Options, failed: Mapping[fx.Node, Skip])
             if node.args[0] in unrecorded:
                 unrecorded[node] = unrecorded[node.args[0]]
             continue
-        verdict = failed.get(node) or _judge(node, accelerated, options)
+        verdict = failed.get(node) or _judge(node, accelerated, options, constants)
         if verdict is None:
             waiting.append(node)
             continue

@@ -67,7 +67,7 @@ class GraphStats:
         """List the graph in the report."""
         registry.graphs[self] = None
 
-    def skip(self, skip: Skip, *, permanent: bool = False) -> None:
+    def skip(self, skip: Skip, *, permanent: bool = False, raises: bool = True) -> None:
         """Tell the user, once. A permanent skip is a fact of the graph, and outlives a reset."""
         self.register()
         new = skip not in self._skips and skip not in self.permanent_skips
@@ -75,7 +75,7 @@ class GraphStats:
             self.permanent_skips.append(skip)
         elif new:
             self._skips[skip] = None
-        if self.options.strict:
+        if self.options.strict and raises:
             raise SkipError(f"npugraph, {self.name}: {skip}")
         if new:
             text = f"npugraph falls back in {self.name}: {skip.reason}. {skip.remedy}."
@@ -93,6 +93,8 @@ class GraphStats:
     def report(self) -> GraphReport:
         runners = list(self.runners)
         recordings = [recording for runner in runners for recording in runner.recordings()]
+        by_size = sorted(recordings, key=lambda recording: recording.shared_bytes)
+        pools = {recording.pool_id: recording.shared_bytes for recording in by_size}
         return GraphReport(
             name=self.name,
             kind=self.kind,
@@ -102,8 +104,7 @@ class GraphStats:
             recordings=len(recordings),
             replays=self.replays,
             unrecorded_calls=self.unrecorded_calls,
-            memory_bytes=sum(recording.own_bytes for recording in recordings)
-            + max((recording.shared_bytes for recording in recordings), default=0),
+            memory_bytes=sum(recording.own_bytes for recording in recordings) + sum(pools.values()),
             skips=(*self.permanent_skips, *self._skips),
         )
 

@@ -26,6 +26,9 @@ _MOST_TRIES = 3
 _FEW_SHAPES = 16
 _CALLS_BEFORE_RECORDING = 3
 _MOST_WAITING = 10_000
+# A cache is used in place unless it keeps moving within so few replays, or lies in so many places.
+_FEW_REPLAYS = 3
+_MOST_PLACES = 128
 
 
 def _nothing_recorded(args: list[Any]) -> None:
@@ -58,7 +61,7 @@ class Runner:
             self._tree: Boxed | None = None
 
     def recordings(self) -> list[Recording]:
-        return [recording for same in list(self._recordings.values()) for recording in same]
+        return [one for same in list(self._recordings.values()) for one in same if not one.retired]
 
     def run(self, args: list[Any]) -> Sequence[Any]:
         outputs = self.replay_last(args)
@@ -164,16 +167,28 @@ class Runner:
         self._failed.add(key)
 
     def _drop_stale(self, key: Hashable) -> None:
-        """Free recordings whose parameters are gone, and copy a parameter that keeps moving."""
+        """Free recordings whose memory or inputs are gone, and copy an input that keeps moving."""
+        work, self.replay_last = self._work, _nothing_recorded
         lost = {recording: recording.lost_inputs() for recording in self._recordings.get(key, ())}
-        if not any(lost.values()):
-            return
-        self._recordings[key] = [recording for recording, inputs in lost.items() if not inputs]
-        self.replay_last = _nothing_recorded
-        self._moves.update(set().union(*lost.values()))
-        if moving := {i for i in self._work.static if self._moves[i] >= _MOST_TRIES}:
-            self._work = dataclasses.replace(self._work, static=self._work.static - moving)
-            reason = f"input {min(moving)} keeps moving in memory, so each call copies it"
+        for other, same in list(self._recordings.items()):
+            self._recordings[other] = [one for one in same if not (one.retired or lost.get(one))]
+        moved = [
+            inputs if recording.replays < _FEW_REPLAYS else inputs - work.caches
+            for recording, inputs in lost.items()
+        ]
+        self._moves.update(set().union(*moved))
+        moving = {i for i in work.static | work.caches if self._moves[i] >= _MOST_TRIES}
+        if len(lost) >= _MOST_PLACES:
+            moving |= work.caches
+        self._work = dataclasses.replace(
+            work, static=work.static - moving, caches=work.caches - moving
+        )
+        if caches := moving & work.caches:
+            reason = f"input {min(caches)} keeps moving, so each call copies it to write a part"
+            # Other inputs are copied too, so `strict` has no reason to refuse this.
+            self._skip(skip_for("moving_cache", reason), raises=False)
+        if parameters := moving & work.static:
+            reason = f"input {min(parameters)} keeps moving in memory, so each call copies it"
             self._skip(skip_for("moving_parameter", reason))
 
     def _in_trees(self, args: list[Any]) -> Boxed | None:
@@ -187,6 +202,6 @@ class Runner:
                     self._tree, self.engine = tree, f"{self._driver.name} trees"
             return self._tree
 
-    def _skip(self, skip: Skip) -> None:
+    def _skip(self, skip: Skip, raises: bool = True) -> None:
         piece = self._work.piece
-        self._stats.skip(located(skip, frame_of(*piece.nodes) if piece else None))
+        self._stats.skip(located(skip, frame_of(*piece.nodes) if piece else None), raises=raises)

@@ -97,6 +97,12 @@ def static_inputs() -> list[int]:
     return list(metadata.static_input_indices) if metadata else []
 
 
+def saved_outputs(forward: fx.Graph) -> list[int]:
+    """The outputs that only the backward gets."""
+    kinds = forward.find_nodes(op="output")[0].meta.get("desc") or []
+    return [i for i, kind in enumerate(kinds) if type(kind).__name__.startswith("SavedForBackward")]
+
+
 def needs_no_wrapper(
     dynamo: fx.GraphModule, aten: fx.GraphModule, example_inputs: Sequence[Any]
 ) -> bool:

@@ -6,10 +6,21 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
+
+from .memory import extent_of, metadata_of
 
 
 def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def tensor_in(storage: UntypedStorage, like: Tensor) -> Tensor:
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(metadata_of(like), storage)
+
+
+def storage_at(tensor: Tensor) -> UntypedStorage:
+    return torch._C._construct_storage_from_data_pointer(*extent_of(tensor))  # type: ignore[return-value]
 
 
 def abandon_pool(device: torch.device, pool: Any) -> None:
