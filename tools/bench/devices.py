@@ -93,8 +93,12 @@ def training_memory() -> None:
             peaks.append(npu.max_memory_allocated() - before)
         gc.collect()
         held, (eager, recording, *_, replaying) = npu.memory_reserved() - before, peaks
+        # Graphs of all shapes use one pool.
+        graphs = npugraph_backend.report().graphs
+        forward = max(graph.memory_bytes for graph in graphs if graph.kind == "forward")
         print(
-            f"  {name}: holds {held / saved:.2f}x eager's saved activations; peak over eager's "
+            f"  {name}: over eager's saved activations, the forward's pool {forward / saved:.2f}x "
+            f"and all that is held {held / saved:.2f}x; peak over eager's "
             f"{replaying / eager:.2f}x, and {recording / eager:.2f}x while it records"
         )
         del function

@@ -22,6 +22,10 @@ class Wheel:
     def __init__(self, path):
         self.files = zipfile.ZipFile(path)
 
+    def mentions(self, text):
+        sources = (name for name in self.files.namelist() if name.endswith(".py"))
+        return any(text.encode() in self.files.read(name) for name in sources)
+
     def find(self, module, name):
         """The definition of `name`, through imports."""
         path = module.replace(".", "/")
@@ -117,10 +121,16 @@ def test_private_modules(wheel):
     checked = 0
     for call in nodes(ast.Call, [SOURCE / "_torch/npu.py"]):
         owner = getattr(call.func, "value", None)
-        if isinstance(owner, ast.Call) and ast.unparse(owner.func) == "_module":
-            bind(wheel.find(owner.args[0].value, call.func.attr), call)
+        if not (isinstance(owner, ast.Call) and ast.unparse(owner.func) == "_module"):
+            continue
+        module = owner.args[0].value
+        if module in ("torch_npu", "torch_npu._C"):  # Written in C++: its own Python must use it.
+            assert wheel.mentions(f"{module}.{call.func.attr}(")
+        else:
+            bind(wheel.find(module, call.func.attr), call)
             checked += 1
-    assert checked == 4
+    assert wheel.mentions('"_torch_npu_aclgraph_update_plan"')
+    assert checked == 6
 
 
 def test_attention_operators_and_their_lengths(wheel):

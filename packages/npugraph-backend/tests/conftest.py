@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ def fresh():
 @pytest.fixture
 def npu():
     """`torch.npu` of the fake NPU, with no event noted yet."""
+    gc.collect()
     torch.npu.events.clear()
     yield torch.npu
     npugraph_backend.reset()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
@@ -25,7 +26,6 @@ def llama():
     return transformers.LlamaForCausalLM(config).cuda().eval()
 
 
-@pytest.mark.filterwarnings("ignore:.*max_recordings")
 @pytest.mark.parametrize("options", [{}, {"max_recordings": 1}], ids=["recorded", "backward not"])
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
@@ -36,6 +36,8 @@ def llama():
     ],
 )
 def test_attention_dropout_has_eagers_gradients(kernel, dtype, options):
+    warnings.filterwarnings("ignore", ".*max_recordings")
+
     def attend(x):
         return nn.functional.scaled_dot_product_attention(x, x * 2, x * 3, dropout_p=0.3)
 
@@ -88,8 +90,8 @@ def test_a_failed_capture_is_cut_out_and_leaves_the_device_usable():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.filterwarnings("ignore::npugraph_backend.SkipWarning")
 def test_decoding_with_a_static_cache(llama):
+    warnings.simplefilter("ignore", SkipWarning)
     prompt = torch.randint(1, 256, (1, 8), device="cuda")
     settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
     expected = llama.generate(prompt, disable_compile=True, **settings)

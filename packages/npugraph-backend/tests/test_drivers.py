@@ -218,8 +218,8 @@ def test_a_clone_is_saved_before_its_source_is_written_to(target):
         assert_close(torch.autograd.grad(compiled(x.clone(), weight).sum(), weight), (x,))
 
 
-@pytest.mark.filterwarnings("ignore::npugraph_backend.SkipWarning")
 def test_a_float_that_changes_is_followed(target):
+    warnings.simplefilter("ignore", SkipWarning)
     layer = nn.LeakyReLU()
 
     def f(x):
@@ -229,3 +229,44 @@ def test_a_float_that_changes_is_followed(target):
     for layer.negative_slope in (0.1, 0.2, 0.3, 0.1):
         x = torch.randn(8, device=target.device)
         assert_close(compiled(x), f(x))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eps, self.scale = 0.5, 2.0
+
+    def forward(self, x):
+        return (x * self.scale + self.eps * self.scale).sin() / self.eps * (x > self.eps)
+
+
+def test_dynamic_floats_cut_the_graph_only_once_they_change(device):
+    def check():
+        for x in torch.randn(3, 8, device=device):
+            x.requires_grad_()
+            assert_close(*((y := f(x), torch.autograd.grad(y.sum(), x)) for f in (compiled, model)))
+
+    model = Scaled()
+    compiled = torch.compile(model, backend="npugraph", dynamic=True)
+    check()
+    assert (report().recordings, report().replays) == (2, 4)
+    with pytest.warns(SkipWarning, match="on the CPU"):
+        for model.scale, model.eps in ((3.0, 0.5), (-0.0, 0.5), (2.0, 0.25), (2.0, 0.5)):
+            check()
+
+
+def test_a_wrapped_operator_that_is_unsafe_to_capture_is_cut_out(device):
+    @torch.library.custom_op(
+        "driver_tests::unsafe", mutates_args=("xs",), tags=(torch.Tag.cudagraph_unsafe,)
+    )
+    def unsafe(xs: list[torch.Tensor]) -> None:
+        xs[0].add_(len(calls))
+        calls.append(None)
+
+    def f(x):
+        unsafe([y := x.sin()])
+        return y
+
+    calls, x, compiled = [], torch.zeros(2, device=device), torch.compile(f, backend="npugraph")
+    with pytest.warns(SkipWarning, match="unsafe.default cannot be recorded"):
+        assert_close([compiled(x) for _ in range(3)], [x, x + 1, x + 2])

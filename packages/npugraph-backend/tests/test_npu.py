@@ -2,11 +2,14 @@
 
 import gc
 import inspect
+import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor import compile_fx
+from torch._inductor.cudagraph_utils import PlaceholderInfo
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -160,6 +163,125 @@ def test_lengths_in_a_host_tensor(npu, way):
     for n in range(3):
         assert function(ones(2), ones(2), torch.tensor([n, 2])).tolist() == [2 * n + 6] * 2
     assert report().replays == 2
+
+
+def attend(x, lengths):
+    return ops.npu_fusion_attention_v3(x.sin(), "TND", lengths).cos()
+
+
+def test_lengths_stay_on_the_host_in_training(npu):
+    compiled = torch.compile(attend, backend="npugraph")
+    for n in (2, 3, 4):
+        x, lengths = randn(4).requires_grad_(), torch.tensor([n, 4])
+        found = [(y := f(x, lengths), torch.autograd.grad(y.sum(), x)) for f in (compiled, attend)]
+        assert_close(*found)
+    assert (report().recordings, report().replays) == (2, 4)
+
+
+def test_an_old_cann_leaves_out_only_the_attention(npu, monkeypatch):
+    monkeypatch.setattr(sys.modules["torch_npu.npu.utils"], "_is_gte_cann_version", lambda _: False)
+    compiled, x = torch.compile(attend, backend="npugraph"), randn(4)
+    with pytest.warns(SkipWarning, match="attention_v3.default reads a tensor on the CPU"):
+        for n in (2, 3):
+            assert_close(compiled(x, torch.tensor([n])), attend(x, torch.tensor([n])))
+    assert (report().recordings, report().replays) == (2, 2)
+
+
+def test_trees_do_not_get_attention_with_constant_lengths(npu):
+    def f(x):
+        return ops.npu_fused_infer_attention_score(x, actual_seq_lengths_kv=[3])
+
+    compiled = torch.compile(f, backend="npugraph", options={"trees": True})
+    with pytest.warns(SkipWarning, match="no graph-tree manager"):
+        assert_close([compiled(ones(2)) for _ in range(2)], [ones(2) * 3] * 2)
+    assert report().graphs[0].driver == "npu"
+
+
+@pytest.mark.parametrize(("other_users", "recordings"), [([], 1), (["add"], 3)])
+def test_install_follows_inductors_update_plan(npu, other_users, recordings):
+    name = "npu_fused_infer_attention_score"
+
+    def call(args):
+        x, n = args
+        return [getattr(ops, name)(x + n * len(other_users), actual_seq_lengths_kv=[n])]
+
+    source = {"kind": "list", "items": [{"kind": "input", "index": 1}]}
+    call._torch_npu_aclgraph_update_plan = [
+        {"op": f"{name}.default", "updates": {"actual_seq_lengths_kv": source}}
+    ]
+    users = [PlaceholderInfo(user, None, [], None) for user in (name, *other_users)]
+    placeholders = [PlaceholderInfo(f"arg{i}", None, users, None) for i in range(2)]
+    npugraph_backend.install()
+    try:
+        recorded = compile_fx.cudagraphify(
+            call, device_index=0, is_backward=False, is_inference=True, placeholders=placeholders
+        )
+    finally:
+        npugraph_backend.uninstall()
+    for n in (2, 3, 4, 2):
+        assert_close(recorded([ones(2), n]), call([ones(2), n]))
+    assert report().recordings == recordings
+
+
+def test_an_operator_that_fails_twice_is_cut_out_everywhere(npu):
+    def f(x):
+        for _ in range(12):
+            x = ops.legacy(x.sin())
+        return x
+
+    captured = capture(f, ones(2))
+    with pytest.warns(SkipWarning, match="aclop"):
+        assert_close([captured(ones(2)) for _ in range(4)], [f(ones(2))] * 4)
+    assert report().recordings == 12
+
+
+def test_private_formats_are_never_taken_for_strided_memory(npu, monkeypatch):
+    def shared(args):
+        return [y := args[0] * 2, y[0]]
+
+    monkeypatch.setattr("torch_npu.get_npu_format", lambda tensor: 29 if tensor.dim() else 2)
+    monkeypatch.delattr("torch_npu._C._construct_storage_from_data_pointer")
+    alone, both = npugraphify(lambda a: [a[0] * 2]), npugraphify(shared)
+    with pytest.warns(SkipWarning, match="private format"):
+        for x in randn(3, 2, 2):
+            assert_close(alone([x]) + both([x]), [x * 2, x * 2, x[0] * 2])
+    assert report().replays == 2
+
+
+@pytest.mark.parametrize("device", ["cuda-on-fake"], indirect=True)
+def test_a_capture_starts_with_no_cache_and_no_workspace(npu, device):
+    def f(args):
+        npu.events.append("captured" if npu.is_current_stream_capturing() else "warm-up")
+        return [args[0] + 1]
+
+    npugraphify(f)([ones(2)])
+    assert npu.events == ["warm-up", "empty cache", "workspaces", "captured", "workspaces"]
+
+
+@pytest.mark.parametrize("most", [1, 2], ids=["backward unrecorded", "recorded"])
+def test_attention_finds_its_seed_where_cuda_reads_it(npu, most):
+    warnings.filterwarnings("ignore", ".*max_recordings")
+    aten, right = torch.ops.aten, []
+
+    def forward(q, k, v, *_, **__):
+        where = q.device if npu.is_current_stream_capturing() else "cpu"
+        seeds = [torch.zeros((), dtype=torch.int64, device=where) for _ in range(2)]
+        return (q + k + v).transpose(1, 2).contiguous().transpose(1, 2), ones(2, 2, 32), *seeds
+
+    def backward(grad, q, k, v, bias, out, lse, seed, *_, **__):
+        right.append(seed.is_cpu != npu.is_current_stream_capturing())
+        return *(grad.transpose(1, 2).contiguous().transpose(1, 2) * 1 for _ in range(3)), None
+
+    def f(x):
+        return aten._scaled_dot_product_efficient_attention(x * 2, x * 3, x * 4, None, True, 0.1)[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_efficient_attention", forward, "PrivateUse1")
+        library.impl("_scaled_dot_product_efficient_attention_backward", backward, "PrivateUse1")
+        compiled = torch.compile(f, backend="npugraph", options={"max_recordings": most})
+        for _ in range(3):
+            compiled(randn(2, 2, 8, 8).requires_grad_()).sum().backward()
+    assert right == [True] * (4 - most) and report().recordings == most
 
 
 def test_static_kernels_wrap_the_warm_up_on_request_and_leave_no_folder(npu, tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -223,6 +225,57 @@ def forwards_before_one_backward(b: Context) -> None:
         loss.backward(retain_graph=True)
         loss.backward()
     same(_gradients(ours), _gradients(eager))
+
+
+@case
+def training_with_dropout(b: Context) -> None:
+    """The output is linear in `v`, so its gradient shows whether both passes dropped the same."""
+
+    def f(x: Tensor, v: Tensor) -> Tensor:
+        y = nn.functional.scaled_dot_product_attention(x, x * 2, v, dropout_p=0.3)
+        return nn.functional.dropout(y, 0.3)
+
+    compiled, x, weights = b.compile(f), b.rand(2, 2, 16, 16), b.rand(2, 2, 16, 16)
+    v, totals = b.rand(2, 2, 16, 16, grad=True), set()
+    for _ in range(CALLS):
+        total = (compiled(x, v) * weights).sum()
+        (gradient,) = torch.autograd.grad(total, v)
+        torch.testing.assert_close((gradient * v).sum(), total, rtol=1e-2, atol=1e-2)
+        totals.add(total.item())
+    require(len(totals) == CALLS, "two steps dropped the same elements")
+
+
+@case
+def freed_recordings(b: Context) -> None:
+    def products(args: list[Tensor]) -> list[Tensor]:
+        return [args[0] @ args[1], (args[1].t() @ args[0].t()).sin()]
+
+    # Long thin products are split, with their partial sums in a workspace.
+    x, y = b.rand(8, 2**14) / 16, b.rand(2**14, 8) / 16
+    kept = b.keep(npugraphify(products, options=b.options))
+    for _ in range(CALLS):
+        same(kept([x, y]), products([x, y]))
+        npugraphify(products, options=b.options)([x, y])
+        gc.collect()
+        if b.device.type != "cpu":
+            torch.get_device_module(b.device).empty_cache()
+
+
+@case
+def decoding_with_a_cache(b: Context) -> None:
+    def step(x: Tensor, at: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys.index_copy_(0, at, x.sin())
+        values[at] = x.cos()
+        return (x @ keys.t()).softmax(-1) @ values
+
+    def decode(function: Any, x: Tensor, *cache: Tensor) -> list[Tensor]:
+        return [x := function(x, at, *cache) for at in torch.arange(6).to(b.device).split(1)]
+
+    b.agree(
+        partial(decode, b.compile(step)),
+        partial(decode, step),
+        lambda: (b.rand(1, 8), b.rand(6, 8), b.rand(6, 8)),
+    )
 
 
 @case

@@ -24,8 +24,13 @@ def compile_with_autograd(
     example_inputs: Sequence[Any],
     compiler: Callable[[fx.GraphModule, Kind], Any],
 ) -> Callable[..., Any]:
+    def compile_forward(graph: fx.GraphModule, _: object) -> Any:
+        # No backward here overwrites what was saved. Unless it knows, torch refuses `retain_graph`.
+        _metadata().bw_donated_idxs = []
+        return compiler(graph, "forward")
+
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: compiler(graph, "forward"),
+        fw_compiler=compile_forward,
         bw_compiler=lambda graph, _: compiler(graph, "backward"),
         inference_compiler=lambda graph, _: compiler(graph, "inference"),
         partition_fn=_partition,

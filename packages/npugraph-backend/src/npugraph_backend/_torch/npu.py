@@ -59,8 +59,11 @@ def update_plan(compiled: object) -> list[dict[str, Any]]:
 
 
 def resolve_update_plan(plan: list[dict[str, Any]], args: Sequence[Any]) -> list[dict[str, Any]]:
-    resolver = "torch_npu.npu._aclgraph_update_plan.resolver"
-    return _module(resolver).resolve_aclgraph_update_plan(plan, args)  # type: ignore[no-any-return]
+    return list(
+        _module("torch_npu.npu._aclgraph_update_plan.resolver").resolve_aclgraph_update_plan(
+            plan, args
+        )
+    )
 
 
 def mark_tree_step() -> None:
