@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -44,6 +44,17 @@ def aliases_of(node: Any) -> Iterator[fx.Node]:
         node = node.args[0]
 
 
+def written_nodes(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """Those whose memory one of `nodes` writes to."""
+    return {
+        alias
+        for node in nodes
+        if (op := operator_of(node))
+        for argument in written_arguments(op, named_arguments(op, node.args, node.kwargs))
+        for alias in aliases_of(argument)
+    }
+
+
 class Piece:
     def __init__(self, nodes: list[fx.Node], inputs: list[fx.Node], outputs: Sequence[Any]) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs, list(outputs)
@@ -57,12 +68,7 @@ class Piece:
         )
 
     def written(self) -> frozenset[int]:
-        targets = {
-            alias
-            for op, named in self.calls()
-            for argument in written_arguments(op, named)
-            for alias in aliases_of(argument)
-        }
+        targets = written_nodes(self.nodes)
         return frozenset(i for i, node in enumerate(self.inputs) if node in targets)
 
     def partly_written(self) -> frozenset[int]:

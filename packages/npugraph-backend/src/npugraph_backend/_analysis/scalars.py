@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from .._torch.basics import Operator, schema_of
+from .._torch.basics import Operator
 from .operators import base_name, is_random
-from .piece import operator_of
+from .piece import operator_of, written_nodes
 
 # Their kernels take a CPU scalar by value. Others would copy it to the device, which syncs.
 _BY_VALUE = {"add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"}
@@ -29,22 +28,25 @@ def is_host_scalar(value: Any) -> bool:
 
 
 def float_inputs(graph: fx.Graph) -> list[fx.Node]:
+    written = written_nodes(graph.nodes)
     return [
         node
         for node in graph.find_nodes(op="placeholder")
         if is_host_scalar(value := node.meta.get("val"))
         and value.is_floating_point()
-        and not any(user.target is torch.ops.aten.copy_.default for user in node.users)
+        and node not in written
     ]
 
 
 def computed_from(graph: fx.Graph, floats: Collection[fx.Node]) -> set[fx.Node]:
     """`floats`, and the scalars that depend on nothing else."""
-    found = set(floats)
+    if not floats:
+        return set()
+    found, written = set(floats), written_nodes(graph.nodes)
     for node in graph.nodes:
         op, sources = operator_of(node), node.all_input_nodes
-        pure = op is not None and not is_random(op) and not schema_of(op).is_mutable
-        own = op is not None and op.namespace in ("aten", "prims")
-        if pure and own and sources and found.issuperset(sources):
-            found.update([node] if is_host_scalar(node.meta.get("val")) else [])
+        if op is None or op.namespace not in ("aten", "prims") or is_random(op) or node in written:
+            continue
+        if sources and found.issuperset(sources) and is_host_scalar(node.meta.get("val")):
+            found.add(node)
     return found

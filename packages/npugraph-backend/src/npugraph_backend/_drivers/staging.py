@@ -214,11 +214,11 @@ class Outputs:
         self.copied = copied
         self._alone: list[tuple[int, Tensor]] = []
         self._shared: list[tuple[Tensor, list[tuple[int, Tensor]]]] = []
-        visible = {earlier for at, earlier in self._repeated if at not in saved}
+        saved -= {earlier for at, earlier in self._repeated if at not in saved}
         for owned in self.groups:
             group = [(at, disown(tensor)) for at, tensor in owned]
             tensor = group[0][1]
-            if tensor is not owned[0][1] and all(at in saved - visible for at, _ in group):
+            if tensor is not owned[0][1] and all(at in saved for at, _ in group):
                 activations += group
             elif len(group) == 1 and not tensor.storage_offset() and not may_overlap_itself(tensor):
                 self._alone += group

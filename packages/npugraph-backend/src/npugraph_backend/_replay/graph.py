@@ -29,7 +29,7 @@ _MOST_CUTS = 8
 
 
 def _exact(scalar: Any) -> str:
-    return float(scalar).hex()
+    return float(scalar.item()).hex()
 
 
 class Graph:

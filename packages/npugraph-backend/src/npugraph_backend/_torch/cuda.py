@@ -16,7 +16,7 @@ def free_cublas_workspaces() -> None:
 
 
 def tensor_in(storage: UntypedStorage, like: Tensor) -> Tensor:
-    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(metadata_of(like), storage)
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(metadata_of(like), storage)  # type: ignore[arg-type]
 
 
 def storage_at(tensor: Tensor) -> UntypedStorage:
