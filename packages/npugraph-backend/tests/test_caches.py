@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -47,8 +47,9 @@ OTHERS = {
 steps = st.tuples(st.sampled_from([*WRITES, *OTHERS]), st.integers(0, 1), st.booleans())
 
 
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(program=st.lists(steps, min_size=1, max_size=5), transposed=st.booleans())
+@example(program=[("late", 0, True), ("kept", 1, True)], transposed=False)
 def test_random_writes(target, program, transposed):
     warnings.simplefilter("ignore", SkipWarning)
 
