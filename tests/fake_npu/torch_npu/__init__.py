@@ -9,7 +9,8 @@ processes too. It keeps the rules of graph capture that CUDA and the NPU share:
   spoil it, and its end raises.
 - Attention lengths are frozen unless the dispatch mode saw the call, which then needs an update.
 
-Kernels run at once, so it cannot show a race between streams.
+It starts at its first use, and is then lost to forked children. Kernels run at once, so it cannot
+show a race between streams. Inductor and the profiler do not know it.
 """
 
 import torch
@@ -28,6 +29,16 @@ _C = private.C
 get_npu_format = memory.format_of
 # What transformers imports wherever there is an NPU.
 npu_fusion_attention = npu_rotary_mul = None
+
+
+def _current_stream(index, plain=torch._C._accelerator_getStream):
+    npu._lazy_init()
+    return plain(index)
+
+
+# What a device in C++ does for `torch.accelerator`.
+torch._C._accelerator_getStream = _current_stream
+torch._C._accelerator_synchronizeDevice = npu.synchronize
 
 
 def load():

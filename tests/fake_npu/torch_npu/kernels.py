@@ -3,6 +3,7 @@
 import threading
 from collections import namedtuple
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -140,6 +141,13 @@ def _repoint(tensor, to):
 def run(op, *args, **kwargs):
     formals = op._schema.arguments
     named = dict(zip((formal.name for formal in formals), args, strict=False), **kwargs)
+    if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        # A number that torch had wrapped in a tensor arrives here as a number again.
+        for name in (f.name for f in formals if f.type == torch.TensorType.get()):
+            if isinstance(number := named[name], int | float):
+                dtype = torch.result_type(found(Tensor, named)[0], number)
+                with _as_a_kernel():
+                    named[name] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
     written = [
         f.name for f in formals if f.alias_info and f.alias_info.is_write and f.name in named
     ]
@@ -230,24 +238,37 @@ def _set_storage(tensor, storage):
 def _fallback(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(memory.CPU_KERNEL, *args, **kwargs)
-    if op in (aten.empty.memory_format, aten.empty_strided.default):
-        return _empty(op, *args, **kwargs)
     return run(op, *args, **kwargs)
 
 
+def untraced(function):
+    """Dynamo would take a kernel in Python for a part of the program, and compile it."""
+
+    def kernel(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
 _everything = torch.library.Library("_", "IMPL")
-_everything.fallback(_fallback, "PrivateUse1")
+_everything.fallback(untraced(_fallback), "PrivateUse1")
 library = torch.library.Library("aten", "IMPL")
-library.impl("_copy_from", _copy_from, "PrivateUse1")
+library.impl("_copy_from", untraced(_copy_from), "PrivateUse1")
 library.impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")
-library.impl("_foreach_copy_", _foreach_copy, "PrivateUse1")
-library.impl("resize_", _resize, "PrivateUse1")
-library.impl("set_.source_Storage", _set_storage, "PrivateUse1")
+library.impl("_foreach_copy_", untraced(_foreach_copy), "PrivateUse1")
+library.impl("resize_", untraced(_resize), "PrivateUse1")
+library.impl("set_.source_Storage", untraced(_set_storage), "PrivateUse1")
 library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
+# `torch.tensor` under a dispatch mode does not find a fallback.
+for _op in (aten.empty.memory_format, aten.empty_strided.default):
+    library.impl(_op, untraced(partial(_empty, _op)), "PrivateUse1")
 # Without these, torch would take them apart, or ask for a kernel that no CPU has.
 for _name in ("native_layer_norm", "embedding", "convolution", "convolution_backward"):
     _op = getattr(aten, _name).default
-    library.impl(_op, lambda *args, _op=_op, **kwargs: run(_op, *args, **kwargs), "PrivateUse1")
+    library.impl(_op, untraced(partial(run, _op)), "PrivateUse1")
 
 
 def _autocast(op):
@@ -262,7 +283,7 @@ def _autocast(op):
 _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 for _name in ("mm", "addmm", "bmm", "matmul", "linear", "conv2d"):
     _op = getattr(aten, _name).default
-    library.impl(_op, _autocast(_op), "AutocastPrivateUse1")
+    library.impl(_op, untraced(_autocast(_op)), "AutocastPrivateUse1")
 
 
 def _clone_storage(storage, plain=torch.UntypedStorage.clone):

@@ -98,6 +98,7 @@ class Address:
 
 
 def new_storage(nbytes, pool=None):
+    torch.npu._lazy_init()
     size = max(1, -(-nbytes // _GRAIN)) * _GRAIN
     if pool is None:
         owner = segment = Segment(size)

@@ -1,5 +1,6 @@
 """`torch.npu`: streams, graphs and the generator. It also serves as `torch.cuda`."""
 
+import os
 import sys
 import threading
 import types
@@ -14,6 +15,7 @@ generator = torch.Generator()
 graphs = weakref.WeakSet()
 # What has been asked of the parts that do nothing here, for the tests to look at.
 events = []
+_started_in = None
 
 
 class Stream:
@@ -58,6 +60,7 @@ def refuse_in_capture(message):
 
 
 def synchronize(device=None):
+    _lazy_init()
     refuse_in_capture("107027: a stream cannot be synchronized during capture")
 
 
@@ -180,12 +183,19 @@ def is_available():
     return True
 
 
+def _lazy_init():
+    global _started_in
+    if _is_in_bad_fork():
+        raise RuntimeError("the NPU was started before this process was forked")
+    _started_in = os.getpid()
+
+
 def is_initialized():
-    return True
+    return _started_in == os.getpid()
 
 
 def _is_in_bad_fork():
-    return False
+    return _started_in not in (None, os.getpid())
 
 
 def get_amp_supported_dtype():

@@ -24,7 +24,7 @@ def _define(namespace, schema, before=None, updatable=False):
         def shape(first, *args, **kwargs):
             return torch.empty_like(first) if op._schema.returns else None
 
-        library.impl(name, kernel, "PrivateUse1")
+        library.impl(name, kernels.untraced(kernel), "PrivateUse1")
         torch.library.register_fake(op, shape, lib=library)
         kernels.bodies[op] = body
         if updatable:
