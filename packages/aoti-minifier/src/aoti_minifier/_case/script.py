@@ -32,6 +32,7 @@ DATA = "data"
 # These need only torch and each other, and no two of them define the same name.
 _HARNESS_FILES = (
     "_case/environment",
+    "_torch/accelerator",
     "_torch/control_flow",
     "_torch/eager",
     "_torch/judge",
@@ -39,7 +40,7 @@ _HARNESS_FILES = (
     "_torch/training",
     "_torch/harness",
 )
-FUNCTION_HARNESS = "_case/records", "_torch/calls"
+FUNCTION_HARNESS = "_case/records", "_torch/accelerator", "_torch/calls"
 _HARNESS_HEADER = '''\
 """Compiles, runs and judges the program of repro.py. Written by aoti-minifier; needs only torch."""
 

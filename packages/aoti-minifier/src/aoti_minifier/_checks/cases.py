@@ -25,6 +25,7 @@ from .._input.imports import is_importable_script, with_imports
 from .._input.settings import Expression, inductor_variables, with_settings
 from .._output.folder import write_case
 from .._torch import from_fx, loading, settings
+from .._torch.accelerator import started_devices
 from .._torch.control_flow import AS_PYTHON, rewritten
 from .._torch.eager import flat_inputs
 from .._torch.harness import traced_inputs
@@ -61,7 +62,7 @@ class Backend:
             self.function, "__name__", type(self.function).__name__
         )
         self._settings = settings.in_force() | (self.function.config if self.is_inductor else {})
-        recorded = self._settings.get("triton.cudagraphs") and torch.cuda.is_initialized()
+        recorded = self._settings.get("triton.cudagraphs") and started_devices()
         self.replays = bool(recorded or re.search("npugraph|cudagraph", self.name))
         self._statements = settings.autograd_statements()
 

@@ -16,7 +16,8 @@ from torch import fx
 from .._case.failure import Kind
 from .._case.watching import Timing
 from .._torch import harness
-from .._torch.eager import Slot, generator_states
+from .._torch.accelerator import generator_states, keeping_generators
+from .._torch.eager import Slot
 from .._torch.judge import Judge, Mismatch, excess_of
 from .._torch.training import Step, joint_program, keeping_modes, without_autocast
 from .timing import quickest
@@ -37,8 +38,7 @@ class Difference:
 def undisturbed(*, runs_python: bool = False) -> Iterator[None]:
     """The program's random numbers, modes and hooks on saved tensors see nothing of the block."""
     with ExitStack() as stack:
-        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(keeping_generators())
         if runs_python:  # a graph never draws from this generator, but another thread may
             stack.callback(random.setstate, random.getstate())
         stack.enter_context(keeping_modes())

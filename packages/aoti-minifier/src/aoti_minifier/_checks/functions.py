@@ -27,8 +27,8 @@ from .._case.watching import Fault, Place, RecordedCall, Spot
 from .._common.files import write_atomic
 from .._output.folder import REPRO
 from .._torch import calls
+from .._torch.accelerator import generator_states
 from .._torch.control_flow import AS_PYTHON, rewritten
-from .._torch.eager import generator_states
 from . import places
 from .graphs import is_eager_call, is_torchs_own
 from .session import Session
@@ -104,12 +104,15 @@ def run_graph_eagerly(
 
 
 def _key(name: str, function: Any, args: Any, kwargs: Any) -> str:
-    state = {p: calls.summary(v) for p, v in calls.surroundings(function, args, kwargs).items()}
+    reached = calls.surroundings(function, args, kwargs)
+    state = {p: calls.summary(v) for p, v in reached.items()}
     # The time of day is never the same in two runs.
     state = {
         p: v for p, v in state.items() if not (type(v) is float and abs(v - time.time()) < 1e6)
     }
-    facts = name, state, generator_states(), torch.is_grad_enabled()
+    # Tracing starts the accelerator, also in a program whose eager run never does.
+    on_cpu = all(x.is_cpu for x in reached.values() if isinstance(x, torch.Tensor))
+    facts = name, state, generator_states()[: 1 if on_cpu else None], torch.is_grad_enabled()
     digest = hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
     _seen[digest] += 1
     return f"{digest}-{_seen[digest]}"

@@ -16,6 +16,7 @@ from torch._dynamo import exc
 from .._case.failure import Kind
 from .._case.watching import ACCURACY, Fault, Place, Spot
 from .._torch import harness
+from .._torch.accelerator import missing_code_generator
 from .._torch.control_flow import AS_PYTHON, rewritten, with_bodies
 from .._torch.eager import flat_inputs
 from .._torch.training import (
@@ -227,6 +228,9 @@ class WatchedGraph:
     def _failed(self, error: Exception, stage: str, inputs: Sequence[Any]) -> None:
         """Report an error of the compiler or of compiled code, unless eager mode has one too."""
         if not self.checking and stage != "compile":
+            return
+        if self.backend.is_inductor and (missing := missing_code_generator(inputs)):
+            self.session.gap(self.place, missing)
             return
         try:
             with self.session.pausing(), undisturbed():

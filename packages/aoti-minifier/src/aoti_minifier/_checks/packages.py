@@ -29,6 +29,7 @@ from .._input.open import open_source
 from .._output.folder import write_case
 from .._torch import calls
 from .._torch import package as torch_package
+from .._torch.accelerator import missing_code_generator
 from . import cases, functions, places
 from .compare import error_difference, undisturbed
 from .schedule import Schedule
@@ -226,7 +227,9 @@ class WatchedPackage:
         except Exception as fault:
             self.session.gap(self.place, fault)
             return
-        if self.checking and self._accepts(program):
+        if missing := missing_code_generator(node.meta.get("val") for node in program.graph.nodes):
+            self.session.gap(self.place, missing)
+        elif self.checking and self._accepts(program):
             self._report(found.kind, found.message, program)
 
     def _report(self, kind: Kind, message: str, program: ExportedProgram) -> None:

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from .._case.watching import Timing
+from .._torch.accelerator import wait_for_accelerator
 
 SECONDS = 0.3
 Maker = Callable[[], Callable[[], object]]
@@ -22,10 +23,11 @@ def quickest(eager: Maker, compiled: Maker) -> Timing:
     while turns < 2 or time.perf_counter() < started + SECONDS:
         turns += 1
         for index, make in enumerate((eager, compiled)):
-            call, start = make(), time.perf_counter()
+            call = make()
+            wait_for_accelerator()
+            start = time.perf_counter()
             call()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            wait_for_accelerator()
             best[index] = min(best[index], time.perf_counter() - start)
     # Threads that wait for a core can make a parallel loop many times slower.
     taken = (_others_cpu_seconds() - others) / (time.perf_counter() - started)

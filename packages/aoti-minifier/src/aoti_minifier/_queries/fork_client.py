@@ -75,7 +75,7 @@ class ForkClient:
             "LANGUAGE": "C",  # g++'s messages are read, so they must not be translated
         }
         if forks:
-            # Every compile starts CUDA if it can, to save its random state, and then forks fail.
+            # The server hides any accelerator from torch. This hides a GPU from Triton too.
             environment["CUDA_VISIBLE_DEVICES"] = ""
         # Torch's own minifier and tracing would write into the working directory.
         for name in ("DUMP_AOTI_MINIFIER", "TORCHDYNAMO_REPRO_AFTER", "TORCH_COMPILE_DEBUG"):

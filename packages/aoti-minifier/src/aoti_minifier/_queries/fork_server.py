@@ -2,7 +2,7 @@
 
 It reads the requests of `protocol` from its input. When the input ends, however its client ended,
 it kills its children and removes the scratch folder. It runs no user operator and never touches a
-device, since neither OpenMP nor CUDA survives a fork.
+device, since neither OpenMP nor an accelerator survives a fork.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._case.records import difference
+from .accelerator import seed_generators
 
 SAMPLED, MOST_VALUES, DEEPEST = 128, 50_000, 40
 _PLAIN = type(None), bool, int, float, str
@@ -173,9 +174,7 @@ def outputs_of(module: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def seed_all() -> None:
     random.seed(0)
-    torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(0)
+    seed_generators()
 
 
 def replay(saved: dict[str, Any], traced: bool) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils import _pytree as pytree
 
+from .accelerator import generator_states
 from .control_flow import AS_PYTHON
 
 CALLS_BODIES = (
@@ -206,20 +207,6 @@ def _is_written(node: torch.fx.Node) -> bool:
 def snapshot(output: Any) -> Any:
     """An output may be a buffer, which the next call changes."""
     return output.clone() if isinstance(output, torch.Tensor) else output
-
-
-def seed_generators() -> None:
-    """Unlike `torch.manual_seed`, this leaves no seed waiting for a device that starts later."""
-    torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(0)
-
-
-def generator_states() -> list[bytes]:
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states += torch.cuda.get_rng_state_all()
-    return [bytes(state[:64].tolist()) for state in states]
 
 
 def is_dense(value: Any) -> bool:

@@ -27,6 +27,7 @@ from .._case.environment import (
     no_room,
     write_event,
 )
+from .accelerator import missing_code_generator
 from .control_flow import AS_PUBLIC_CALLS, AS_PYTHON, rewritten
 from .eager import Program, Slot, by_slot, flat_inputs, is_dense, is_state, snapshot
 from .isolate import judge_operators
@@ -195,6 +196,10 @@ def attempt(
             enter("compare")
             return assess(judge, results, settings, target, emit, isolate) if accuracy else None
         except Exception as error:
+            if stages[-1] == "compile" and target in ("aoti", "inductor"):
+                values = [node.meta.get("val") for node in program.graph.nodes]
+                if missing := missing_code_generator(values):
+                    return Report("environment", "compile", missing)
             return describe(error, stages[-1])
 
 

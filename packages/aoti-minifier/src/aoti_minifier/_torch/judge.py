@@ -12,7 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._case.environment import environment_fault
-from .eager import Eager, Program, Slot, is_dense, is_float, seed_generators
+from .accelerator import seed_generators
+from .eager import Eager, Program, Slot, is_dense, is_float
 
 # Differences that always count as rounding, relative to an element and to its neighbours.
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -24,6 +24,7 @@ from .._case.pt2_file import graph_json
 from .._common.modules import ModuleError, load_module
 from .._common.text import error_line
 from .._errors import InputError
+from .accelerator import keeping_generators
 
 
 def import_modules(setup: Setup) -> None:
@@ -48,9 +49,8 @@ def import_modules(setup: Setup) -> None:
 def restoring_state() -> Iterator[None]:
     """Undo what a case does to the user's process: its variables, paths, seeds and precision."""
     path, precision = list(sys.path), torch.get_float32_matmul_precision()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        with mock.patch.dict(os.environ), torch.random.fork_rng(devices):
+        with mock.patch.dict(os.environ), keeping_generators():
             yield
     finally:
         sys.path[:] = path

@@ -7,6 +7,7 @@ import operator
 import platform
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -109,9 +110,15 @@ def versions(program: ExportedProgram) -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
     }
     tensors = [*flat_inputs(program), *program.state_dict.values()]
-    for device in {x.device for x in tensors if isinstance(x, torch.Tensor) and x.is_cuda}:
-        found_versions[str(device)] = torch.cuda.get_device_name(device)
-        found_versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+    for device in {x.device for x in tensors if isinstance(x, torch.Tensor)}:
+        if device.type in ("cpu", "meta"):
+            continue
+        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+        found_versions[str(device)] = name_of(device)
+        if device.type == "cuda":
+            found_versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+        elif version := getattr(sys.modules.get(f"torch_{device.type}"), "__version__", None):
+            found_versions[f"torch_{device.type}"] = str(version)
         with suppress(ImportError):
             import triton
 

@@ -14,7 +14,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 from .._case.job import Job
 from .._errors import InputError
-from .._torch import fast_build, harness, loading
+from .._torch import accelerator, fast_build, harness, loading
 
 
 @dataclass
@@ -34,6 +34,7 @@ def prepare(job: Job, scratch: Path) -> None:
     warnings.simplefilter("ignore")
     # A child hangs in its first parallel loop if its parent has ever run one.
     torch.set_num_threads(1)
+    accelerator.hide_accelerator()
     loading.import_modules(job.case.setup)
     kind = "aoti" if job.case.setup.target == "aoti" else "jit"
     if job.task != "query" or kind in inherited.warm:
