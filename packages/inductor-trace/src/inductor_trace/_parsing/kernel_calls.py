@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._format.model import CallKind
 
-_DEVICE = "(?:cpu|cuda|xpu|mps)"
+_DEVICE = "(?:cpu|cuda|xpu|mps|npu|mtia)"
 _EXTERN = "extern_kernels"
 _NAMESPACES = rf"{_EXTERN}|aten|inductor_ops"
 # These take the operator as an argument, so their own names do not say what runs.

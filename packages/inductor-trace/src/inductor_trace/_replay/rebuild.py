@@ -128,11 +128,11 @@ class Rebuilt:
         match = _TENSOR.fullmatch(statement.annotation)
         if match is None or match[1] not in _DTYPES:
             raise TraceError(f"its input {statement.name} is neither a tensor nor an integer")
-        device = torch.device(match[4] or "cpu")
-        if device.type != "cpu":
-            if not torch.get_device_module(device).is_available():
-                raise TraceError(f"it is for {device.type}, which this machine lacks")
-            device = torch.device(device.type, 0)
+        kind = (match[4] or "cpu").partition(":")[0]
+        # Without its extension, torch does not even know a name such as "npu".
+        if kind not in ("cpu", getattr(torch.accelerator.current_accelerator(True), "type", None)):
+            raise TraceError(f"it is for {kind}, which this machine lacks")
+        device = torch.device("cpu" if kind == "cpu" else f"{kind}:0")
         shape = eval(f"[{match[2]}]", dict(_GLOBALS), sizes)
         strides = eval(f"[{match[3]}]", dict(_GLOBALS), sizes) if match[3] else None
         strides = strides or torch._prims_common.make_contiguous_strides_for(shape)

@@ -16,6 +16,8 @@ from .result import EAGER, Workload
 
 GROUP = "inductor_trace.candidates"
 COMPILE = "compile"
+# Where Inductor can record a graph's launches and replay them.
+_REPLAYING = ("cuda", "npu")
 _FREEZE = (
     "import torch._inductor.config\n"
     "torch._inductor.config.freezing = True  # Later changes of the weights have no effect.\n"
@@ -80,7 +82,7 @@ def _inductor(work: Workload, memory_limit: bool) -> tuple[list[Offer], list[Off
         usual.append(Offer(name, before + _compile(options={"cpp_wrapper": True})))
     elif work.frozen:
         usual.append(Offer("compile, freezing", before + _compile()))
-    if work.device == "cuda":
+    if work.device in _REPLAYING:
         static = _STATIC_CACHE * (work.task == "generate" and work.transformers)
         usual.append(Offer("reduce-overhead", static + _compile(mode="reduce-overhead")))
     if work.task == "generate" and work.transformers:
@@ -93,8 +95,8 @@ def _inductor(work: Workload, memory_limit: bool) -> tuple[list[Offer], list[Off
             usual.append(Offer(f"memory budget {budget}", f"{setting} = {budget}\n{_compile()}"))
     # On a CPU it has kernels to choose from only for frozen weights.
     if work.frozen or work.device != "cpu":
-        # On CUDA it replays graphs too.
-        relative = "reduce-overhead" if work.device == "cuda" else usual[work.frozen].name
+        # It replays graphs too, where it can.
+        relative = "reduce-overhead" if work.device in _REPLAYING else usual[work.frozen].name
         code = before + _compile(mode="max-autotune")
         costly.append(Offer("max-autotune", code, only_after=relative, variant_of=relative))
     return usual, costly

@@ -217,6 +217,9 @@ class Tracker:
             for device, found in changes.items():
                 blocks = None if held is None else self._blocks(held, device)
                 self._peaks.setdefault(device, Peak(device)).add(found, blocks)
+            if held and not resume:
+                for device in sorted({device for device, _ in held} - self._peaks.keys()):
+                    self._session.gap(_PART, f"torch's profiler saw no allocation on {device}")
         self._lines, self._phases = self._lines[-1:], self._phases[-1:]
         self._matched_at = perf_counter_ns()
 

@@ -133,7 +133,7 @@ class Timer:
             with graph:
                 return call(compiled, inputs)
         sizes = self._sizes(tally, inputs)
-        devices = {device for device in tally.devices if device not in (None, "cpu")}
+        devices = {device for device in tally.devices if not _is_on_host(device)}
         samples: Samples | None
         on_cpu = _OnCpu()
         if _has_clocks(tally):
@@ -226,6 +226,12 @@ class Timer:
     def _count(
         self, tally: Tally, samples: Samples | None, sizes: tuple[int, ...] | None, on_cpu: float
     ) -> None:
+        on_device = [time for call, time in samples or () if not _is_on_host(tally.devices[call])]
+        if on_device and not any(on_device):
+            device = next(device for device in tally.devices if not _is_on_host(device))
+            reason = f"torch's profiler gives no times for kernels on {device}"
+            self._session.gap(f"{_PART} of {tally.graph_id}", reason)
+            samples = None
         if sizes is not None:
             tally.add(samples, sizes, on_cpu)
             if tally.due:
@@ -236,8 +242,12 @@ class Timer:
             self._session.writer.write_times(tally.graph_id, tally.take_times(self._peaks))
 
 
+def _is_on_host(device: str | None) -> bool:
+    return device in (None, "cpu")
+
+
 def _has_clocks(tally: Tally) -> bool:
-    return tally.range_prefix is None and set(tally.devices) <= {None, "cpu"}
+    return tally.range_prefix is None and all(map(_is_on_host, tally.devices))
 
 
 def _samples(events: list[Any], tally: Tally) -> Samples | None:
@@ -247,7 +257,7 @@ def _samples(events: list[Any], tally: Tally) -> Samples | None:
         # The profiler repeats some ranges on the device's own timeline.
         if event.name.startswith(prefix) and event.device_type == torch.autograd.DeviceType.CPU:
             call = int(event.name.removeprefix(prefix))
-            on_host = tally.devices[call] in (None, "cpu")
+            on_host = _is_on_host(tally.devices[call])
             samples.append((call, event.cpu_time_total if on_host else event.device_time_total))
     return samples or None
 

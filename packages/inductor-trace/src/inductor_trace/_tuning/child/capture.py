@@ -49,6 +49,7 @@ class Capture:
         self._models: dict[int, _Model] = {}
         self._thread: int | None = None
         self._inside = False  # A model call, or a backward, which can call checkpointed modules.
+        self._uses_accelerator = False
         self._latest: Sample | None = None
         self._reached: list[_Model] = []
         self._own_seconds = self._first = 0.0
@@ -79,8 +80,8 @@ class Capture:
         return jobs.uncompiled(model)
 
     def _now(self) -> float:
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
+        if self._uses_accelerator:
+            torch.accelerator.synchronize()
         return perf_counter() - self._own_seconds
 
     def _outermost_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -89,6 +90,7 @@ class Capture:
             if next(module.parameters(), None) is None:
                 return self._call(module, *args, **kwargs)
             model = self._models[id(module)] = _Model(Sampler(module), find_name(module, frame))
+            self._uses_accelerator |= model.sampler.device not in ("cpu", "meta")
             self._thread = threading.get_ident()
             self._first = self._first or arrived
         sample, generating = None, _generate_frame(module, frame)

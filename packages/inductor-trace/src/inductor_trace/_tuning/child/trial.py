@@ -63,7 +63,7 @@ class Trial:
         gc.collect()
         steady = perf_counter_ns()
         candidate.time(max(samples, key=lambda sample: (bool(sample.backward), sample.size)))
-        peak = weights + _peak(allocations.end(), device, steady)
+        peak = _peak(allocations.end(), device, steady)
         is_eager = self._request.name == EAGER
         is_random = bool(drawing) and not is_eager
         if is_eager:
@@ -86,7 +86,7 @@ class Trial:
             p99_us=timing.p99_seconds * 1e6,
             first_calls_us=first * 1e6,
             break_even_calls=math.ceil(first / gain) if gain > 0 and not is_eager else None,
-            peak_bytes=None if "onnxruntime" in self._request.code else peak,
+            peak_bytes=None if peak is None or "onnxruntime" in found.code else weights + peak,
         )
         return Reply(candidate=found, is_random=is_random)
 
@@ -144,15 +144,20 @@ def _bits(eager: Runner, sample: Sample) -> int:
     tensors = (*eager.model.parameters(), *jobs.tensors_in(sample.inputs))
     dtypes = [t.dtype for t in tensors if t.is_floating_point()]
     dtypes += [dtype for _, dtype in sample.mode.autocast]
-    if jobs.device_of(eager.model) == "cuda":  # It may use TF32.
+    if jobs.device_of(eager.model) != "cpu":  # It may use TF32, or on an NPU HF32.
         uses_convolutions = any("Conv" in type(m).__name__ for m in eager.model.modules())
         if uses_convolutions or torch.get_float32_matmul_precision() != "highest":
             return 16
     return max(min((dtype.itemsize * 8 for dtype in dtypes), default=32), 16)
 
 
-def _peak(events: Sequence[Event], device: str, since_ns: int) -> int:
-    """The most that was allocated since the candidate was made, at any time after `since_ns`."""
+def _peak(events: Sequence[Event], device: str, since_ns: int) -> int | None:
+    """The most that was allocated since the candidate was made, at any time after `since_ns`.
+
+    None for a device whose allocator does not report to torch's profiler.
+    """
+    if not any(event.device.startswith(device) for event in events):
+        return None
     live: dict[int, int] = {}
     total = peak = 0
     for event in events:
