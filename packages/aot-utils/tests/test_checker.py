@@ -265,6 +265,18 @@ def test_help_and_the_list_of_cases_need_no_torch():
     assert [case.name for case in select("Uint8 or cond")] == ["dtypes.uint8", "special.cond"]
 
 
-@pytest.mark.cuda
-def test_no_false_alarm_on_cuda():
-    assert aot_utils.check_backend("aot_eager", device="cuda").counts == {"pass": len(cases())}
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("npu", marks=pytest.mark.npu)],
+)
+class TestOnAnAccelerator:
+    def test_no_false_alarm(self, device):
+        report = aot_utils.check_backend("aot_eager", device=device)
+        assert report.counts == {"pass": len(cases())}, report
+
+    def test_a_backend_of_one_function_passes_and_a_broken_one_does_not(self, device):
+        backend = aot_utils.make_backend(lambda graph, inputs: graph)
+        for case in select("autocast, fresh_inputs, incoming_gradient"):
+            assert judge(case, backend, device).result == "pass", case.name
+        (case,) = select("values.fresh_inputs")
+        assert judge(case, broken.bakes_in_the_first_result, device).result == "wrong"

@@ -27,9 +27,12 @@ for how in ("eager", "compiled"):
             return function
         return torch.compile(function, backend=backend, fullgraph=fullgraph, **settings)
 
+    def rand(*size, requires_grad=False, **options):
+        values = torch.randn(*size, generator=generator, **options)
+        return values.to({device!r}).requires_grad_(requires_grad)
+
     torch.manual_seed(0)
-    generator = torch.Generator({device!r}).manual_seed(1)
-    rand = functools.partial(torch.randn, device={device!r}, generator=generator)
+    generator = torch.Generator().manual_seed(1)
     print(how, {call})
 """
 
@@ -50,7 +53,7 @@ class Case:
     def program(self, loading: str, device: str, key: str | None) -> str:
         """`loading` is code that sets `backend`; `key` is the observation to print."""
         call = f"{self.function}(compile, rand)" + ("" if key is None else f"[{key!r}]")
-        head = "from __future__ import annotations\n\nimport functools\n"
+        head = "from __future__ import annotations\n"
         return f"{head}{self.source}\n\n\n{loading}\n{_DRIVER.format(device=device, call=call)}"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import logging
 import re
@@ -49,10 +48,18 @@ def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict
     function = getattr(importlib.import_module(f"{__package__}.cases.{case.module}"), case.function)
 
     def seeded() -> Callable[..., torch.Tensor]:
-        """Inputs have their own generator, so they stay the same if the backend draws numbers."""
+        """Inputs have their own generator, so they stay the same if the backend draws numbers.
+
+        It is the CPU's, so that they are also the same on every device.
+        """
         torch.manual_seed(0)
-        generator = torch.Generator(device).manual_seed(1)
-        return functools.partial(torch.randn, device=device, generator=generator)
+        generator = torch.Generator().manual_seed(1)
+
+        def rand(*size: Any, requires_grad: bool = False, **options: Any) -> torch.Tensor:
+            values = torch.randn(*size, generator=generator, **options)
+            return values.to(device).requires_grad_(requires_grad)
+
+        return rand
 
     def compile(target: Callable[..., Any], fullgraph: bool = True, **settings: Any) -> Any:
         return torch.compile(target, backend=backend, fullgraph=fullgraph, **settings)
