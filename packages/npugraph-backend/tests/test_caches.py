@@ -4,11 +4,13 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from npugraph_backend import SkipWarning, report
+from npugraph_backend._analysis.in_place import write_in_place
 
 pytestmark = pytest.mark.filterwarnings("error::npugraph_backend.SkipWarning")
 
@@ -36,12 +38,6 @@ OTHERS = {
     "sum": lambda cache, row, at: cache.sum(0),
     "transposed": lambda cache, row, at: cache.t()[1].mul_(2),
     "swap": lambda cache, row, at: cache.copy_(cache.index_copy(0, at, row[None])),
-    "late": lambda cache, row, at: (
-        new := cache.index_fill(0, at, 1),
-        old := cache * new,
-        cache.copy_(new),
-        old,
-    )[-1],
     "kept": lambda cache, row, at: (new := cache.index_fill(0, at, 2), cache.copy_(new))[0],
 }
 steps = st.tuples(st.sampled_from([*WRITES, *OTHERS]), st.integers(0, 1), st.booleans())
@@ -49,7 +45,6 @@ steps = st.tuples(st.sampled_from([*WRITES, *OTHERS]), st.integers(0, 1), st.boo
 
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(program=st.lists(steps, min_size=1, max_size=5), transposed=st.booleans())
-@example(program=[("late", 0, True), ("kept", 1, True)], transposed=False)
 def test_random_writes(target, program, transposed):
     warnings.simplefilter("ignore", SkipWarning)
 
@@ -71,6 +66,30 @@ def test_random_writes(target, program, transposed):
         rows, places = torch.randn(3, 4).to(target.device), torch.arange(3).to(target.device)
         seen.append([function(caches, rows[i], places[i : i + 1]) for i in range(3)] + caches)
     assert_close(*seen, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("source", "result", "in_place"),
+    [
+        (lambda cache: cache[:1] * 2, lambda old, new: new * 2, True),
+        (lambda cache: cache[:1] * 2, lambda old, new: old[0] * new, False),
+        (lambda cache: cache[:1] * 2, lambda old, new: new[1], False),
+        (lambda cache: cache[:1], lambda old, new: new * 2, False),
+    ],
+    ids=["plain", "old values are read", "new values are returned", "source overlaps"],
+)
+def test_which_writes_go_in_place(source, result, in_place):
+    def f(cache, at):
+        new = cache.index_copy(0, at, source(cache))
+        value = result(cache, new)
+        cache.copy_(new)
+        return value
+
+    ours, theirs = (torch.arange(6.0).view(3, 2) for _ in range(2))
+    module = make_fx(f, tracing_mode="fake")(ours, at := torch.tensor([1]))
+    write_in_place(module.graph)
+    assert ("index_copy_." in module.recompile().src) == in_place
+    assert_close((module(ours, at), ours), (f(theirs, at), theirs))
 
 
 @pytest.mark.fake_npu
