@@ -23,8 +23,8 @@ PACKAGE = Path(__file__).parent.parent
 def test_public_names():
     assert npugraph_backend.__all__ == [
         *("CaptureError", "GraphReport", "Report", "Skip", "SkipError", "SkipWarning"),
-        *("__version__", "capture", "install", "mark_step_begin", "npugraphify", "report"),
-        *("reset", "uninstall"),
+        *("__version__", "capture", "capture_step", "install", "mark_step_begin", "npugraphify"),
+        *("report", "reset", "uninstall", "warm_up"),
     ]
     assert all(getattr(npugraph_backend, name) for name in npugraph_backend.__all__)
 

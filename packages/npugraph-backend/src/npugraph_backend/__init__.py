@@ -10,8 +10,10 @@ from ._report import CaptureError, GraphReport, Report, Skip, SkipError, SkipWar
 
 if TYPE_CHECKING:
     from ._capture.captured import capture
+    from ._capture.step import capture_step
     from ._install import install, uninstall
     from ._npugraphify import npugraphify
+    from ._replay.pacing import warm_up
     from ._replay.registry import mark_step_begin, report, reset
 
 __all__ = [
@@ -23,23 +25,27 @@ __all__ = [
     "SkipWarning",
     "__version__",
     "capture",
+    "capture_step",
     "install",
     "mark_step_begin",
     "npugraphify",
     "report",
     "reset",
     "uninstall",
+    "warm_up",
 ]
 
 # These import torch, which `--help` should not wait for.
 _LAZY = {
     "capture": "_capture.captured",
+    "capture_step": "_capture.step",
     "install": "_install",
     "mark_step_begin": "_replay.registry",
     "npugraphify": "_npugraphify",
     "report": "_replay.registry",
     "reset": "_replay.registry",
     "uninstall": "_install",
+    "warm_up": "_replay.pacing",
 }
 
 

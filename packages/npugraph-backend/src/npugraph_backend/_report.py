@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["inference", "forward", "backward"]
+Kind = Literal["inference", "forward", "backward", "step"]
 
 
 @dataclass(frozen=True)

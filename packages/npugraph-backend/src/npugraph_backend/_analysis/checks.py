@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._torch.basics import assert_in_graph
+from .._torch.basics import assert_in_graph, is_all_true
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -19,6 +19,15 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 CHECKED: dict[Any, Any] = {nn.functional.one_hot: one_hot, torch.ops.aten.one_hot.default: one_hot}
+
+
+def _is_all_true(valid: Tensor) -> bool:
+    assert_in_graph(valid.all(), "a distribution has a parameter or value outside its range")
+    return True
+
+
+# Distributions branch on this, only to raise.
+CHECKED_IN_CAPTURE: dict[Any, Any] = {**CHECKED, is_all_true: _is_all_true}
 
 
 def add_checks(module: fx.GraphModule) -> None:

@@ -47,6 +47,11 @@ def is_random(op: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
+def draws(op: Operator, named: Mapping[str, Any]) -> bool:
+    """Attention and dropout count as random also where they are not."""
+    return is_random(op) and named.get("dropout_p") != 0 and named.get("train") is not False
+
+
 def addresses_storage(op: Operator) -> bool:
     """Whether it counts from the start of its argument's storage, not from the argument."""
     return base_name(op).startswith("as_strided")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import fx
 
@@ -14,6 +14,7 @@ from .operators import (
     PARTIAL_WRITES,
     addresses_storage,
     base_name,
+    draws,
     named_arguments,
     returns_alias,
     written_arguments,
@@ -23,6 +24,15 @@ from .operators import (
 Boxed = Callable[[list[Any]], Sequence[Any]]
 # In a node's `meta`: a function that is called in place of the node's operator.
 REPLACEMENT = "npugraph_replacement"
+Result = TypeVar("Result")
+
+
+def run_to_end(steps: Generator[None, None, Result]) -> Result:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
 
 
 def operator_of(node: fx.Node) -> Operator | None:
@@ -104,11 +114,18 @@ class Piece:
     def addresses_storage(self) -> bool:
         return any(addresses_storage(op) for _, op in self._calls)
 
+    def acts_beyond_its_tensors(self) -> bool:
+        """Whether running it once more could be noticed, even on copies of its inputs."""
+        return any(draws(op, named) or op.namespace != "aten" for op, named in self.calls())
+
     def communicates(self) -> bool:
         return any("c10d" in op.namespace for _, op in self._calls)
 
     def step_through(self, args: list[Any]) -> list[Any]:
         """Run node by node, with `running` set, so that a failure names its node."""
+        return run_to_end(self.steps(args))
+
+    def steps(self, args: list[Any]) -> Generator[None, None, list[Any]]:
         values = dict(zip(self.inputs, args, strict=True))
         args.clear()
         last_use = {used: node for node in self.nodes for used in node.all_input_nodes}
@@ -126,6 +143,7 @@ class Piece:
             for used in node.all_input_nodes:
                 if last_use.get(used) is node:
                     values.pop(used, None)
+            yield
         self.running = None
         return list(fx.map_arg(self.outputs, value_of))
 

@@ -2,51 +2,71 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+import os
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._analysis.layouts import is_recordable, layout_of
-from .._analysis.recordable import located
 from .._options import Options, parse_options
-from .._replay.graph import Graph
-from .._replay.registry import GraphStats
-from .._report import CaptureError, Skip
-from .._torch.basics import ambient_modes, flatten, leaf_paths, unflatten
-from .trace import Traced, trace
+from .._report import CaptureError
+from .._torch.basics import ambient_modes, leaf_paths
+from .arguments import Arguments, take_apart
+from .stand_in import stand_in
+from .traces import Trace, Traces
 
-Result = TypeVar("Result")
-
-_MOST_TRACES = 8
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@overload
+def capture(fn_or_module: Function, /, *example_args: Any, **example_kwargs: Any) -> Function: ...
+@overload
 def capture(
-    fn_or_module: Callable[..., Result],
+    fn_or_module: torch.export.ExportedProgram | str | os.PathLike[str],
+    /,
+    *example_args: Any,
+    **example_kwargs: Any,
+) -> Callable[..., Any]: ...
+def capture(
+    fn_or_module: Any,
     /,
     *example_args: Any,
     options: Mapping[str, object] | None = None,
     **example_kwargs: Any,
-) -> Callable[..., Result]:
+) -> Any:
     """Trace `fn_or_module` for inference, and return a callable that replays it.
 
     Calls must have the examples' shapes, dtypes and devices, and their values where those are no
-    tensors. Results have no gradient. Tracing touches no tensor; the first call records.
+    tensors. With the option `dynamic` they may differ, and examples may be left out. Results have
+    no gradient. Tracing touches no tensor; the first call records.
 
-    When Python state that the function read has changed, the next call traces again.
+    When Python state that the function read has changed, the next call traces again. For a module,
+    the result is a module that can take its place. An `ExportedProgram`, or the path of a `.pt2`
+    file, is not traced, and takes the shapes that it was exported for.
 
     Raises `CaptureError` if the function's control flow depends on a tensor's values, or if it has
     an effect that a replay could not repeat.
     """
-    if not callable(fn_or_module):
+    settings = parse_options(options, can_pad=True)
+    call: Callable[..., Any]
+    if isinstance(fn_or_module, str | os.PathLike | torch.export.ExportedProgram):
+        from .exported import Exported
+
+        call = Exported(fn_or_module, settings)
+        eager = call.run_unrecorded
+    elif callable(fn_or_module):
+        call, eager = _Captured(fn_or_module, example_args, example_kwargs, settings), fn_or_module
+    else:
         raise TypeError(f"capture needs a function or a module, not {type(fn_or_module).__name__}")
-    return _Captured(fn_or_module, example_args, example_kwargs, parse_options(options))
+    if settings.pad:
+        from .padding import Padded
 
-
-def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-    return flatten((args, dict(sorted(kwargs.items()))))
+        call = Padded(call, eager, settings.pad)
+    if isinstance(fn_or_module, nn.Module) and not isinstance(fn_or_module, torch.jit.ScriptModule):
+        return stand_in(fn_or_module, call.__call__)
+    return call
 
 
 def _describe(value: Any) -> str:
@@ -62,27 +82,29 @@ def _signature_of(value: Any) -> Hashable:
     return layout_of(value)
 
 
-class _Trace:
-    def __init__(self, traced: Traced, key: Hashable, given: int, stats: GraphStats) -> None:
-        self.key, self.state, self.stats, self.modes = key, traced.state, stats, ambient_modes()
-        self.state_layouts = list(map(layout_of, traced.state))
-        self.guards, self._assignments = traced.guards(), traced.assignments
-        self.graph = Graph(traced.module, range(given, given + len(traced.state)), stats)
-        self._structure = traced.output_structure
-        self.returns_leaf = self._structure.is_leaf() and not self._assignments
+class _Examples:
+    """Without the option `dynamic`, a call that differs from these is refused."""
 
-    def fits(self, key: Hashable) -> bool:
-        return (
-            key == self.key
-            and self.guards.hold()
-            and self.state_layouts == list(map(layout_of, self.state))
-        )
+    def __init__(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        leaves, self._structure, _ = take_apart(args, kwargs)
+        self._name, self._paths = name, leaf_paths(args, dict(sorted(kwargs.items())))
+        self._signatures = list(map(_signature_of, leaves))
+        self._described = list(map(_describe, leaves))
 
-    def finish(self, outputs: Sequence[Any]) -> Any:
-        returned = len(outputs) - len(self._assignments)
-        for guard, tensor in zip(self._assignments, outputs[returned:], strict=True):
-            guard.write(tensor)
-        return unflatten(outputs[:returned], self._structure)
+    def check(self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if given.structure.containers != self._structure.containers:
+            raise CaptureError(
+                f"{self._name} was captured with ({', '.join(self._paths)}), but is called "
+                f"with ({', '.join(leaf_paths(args, kwargs))}), or with other containers. "
+                "Pass each argument as in the examples: by position, or by the same keyword."
+            )
+        for i, leaf in enumerate(given.leaves[: given.own]):
+            if _signature_of(leaf) != self._signatures[i]:
+                raise CaptureError(
+                    f"{self._name} was captured with {self._described[i]} as {self._paths[i]}, "
+                    f"but is called with {_describe(leaf)}. Capture it again, or pass "
+                    'options={"dynamic": True}.'
+                )
 
 
 class _Captured:
@@ -93,90 +115,29 @@ class _Captured:
         kwargs: dict[str, Any],
         options: Options,
     ) -> None:
-        self._function, self._options = function, options
-        self.__name__ = getattr(function, "__name__", type(function).__name__)
-        leaves, self._structure = _flatten(args, kwargs)
-        self._paths = leaf_paths(args, dict(sorted(kwargs.items())))
-        for path, leaf in zip(self._paths, leaves, strict=True):
-            if not is_recordable(leaf):
-                raise CaptureError(
-                    f"cannot capture {self.__name__}: {path}, a {type(leaf).__name__}, is neither "
-                    "a plain dense tensor nor a constant"
-                )
-        self._signatures = list(map(_signature_of, leaves))
-        self._examples = list(map(_describe, leaves))
-        self._all_positional = not kwargs and all(isinstance(arg, Tensor) for arg in args)
-        self._traces: list[_Trace] = []
-        self._times_traced = 0
-        self._lock = threading.RLock()
-        self._last = self._trace_for(leaves)
+        self._traces = Traces(function, options)
+        self.__name__ = self._traces.name
+        self._examples = None if options.dynamic else _Examples(self.__name__, args, kwargs)
+        self._last: Trace | None = None
+        if args or kwargs or not options.dynamic:
+            self._last = self._traces.find(take_apart(args, kwargs), args, kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         last = self._last
-        runner = last.graph.whole
-        outputs = None
-        if self._all_positional and not kwargs:
-            inputs = [*args, *last.state]
-        else:
-            inputs = [*self._tensors(self._check(args, kwargs)), *last.state]
         # The recording itself checks the layout of each tensor.
-        if runner and last.guards.check() and ambient_modes() == last.modes:
-            outputs = runner.replay_last(inputs)
-        if outputs is None:
-            leaves = self._check(args, kwargs)
-            self._last = last = self._trace_for(leaves)
-            outputs = last.graph([*self._tensors(leaves), *last.state])
-            last.guards.speed_up()
-        else:
-            last.stats.replays += 1
-        return outputs[0] if last.returns_leaf else last.finish(outputs)
+        if last and last.takes_only_tensors and not kwargs:
+            runner = last.graph.whole
+            if runner and last.guards.check() and ambient_modes() == last.modes:
+                outputs = runner.replay_last([*args, *last.state])
+                if outputs is not None:
+                    last.stats.replays += 1
+                    return outputs[0] if last.returns_leaf else last.finish(outputs, [])
+        given = take_apart(args, kwargs)
+        if self._examples:
+            self._examples.check(given, args, kwargs)
+        self._last = last = self._traces.find(given, args, kwargs)
+        return last.run(given)
 
-    @staticmethod
-    def _tensors(leaves: list[Any]) -> list[Tensor]:
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        leaves, structure = _flatten(args, kwargs)
-        if structure != self._structure:
-            raise CaptureError(
-                f"{self.__name__} was captured with ({', '.join(self._paths)}), but is called "
-                f"with ({', '.join(leaf_paths(args, kwargs))}), or with other containers. "
-                "Pass each argument as in the examples: by position, or by the same keyword."
-            )
-        for i, leaf in enumerate(leaves):
-            if _signature_of(leaf) != self._signatures[i]:
-                raise CaptureError(
-                    f"{self.__name__} was captured with {self._examples[i]} as {self._paths[i]}, "
-                    f"but is called with {_describe(leaf)}. Capture it again, or use "
-                    'torch.compile(backend="npugraph"), which records each shape.'
-                )
-        return leaves
-
-    def _trace_for(self, leaves: list[Any]) -> _Trace:
-        key = (ambient_modes(), *map(layout_of, leaves))
-        with self._lock:
-            found = next((known for known in self._traces if known.fits(key)), None)
-            return found or self._trace(key, leaves)
-
-    def _trace(self, key: Hashable, leaves: list[Any]) -> _Trace:
-        stats = GraphStats(self.__name__, "inference", self._options)
-        self._times_traced += 1
-        if self._times_traced == _MOST_TRACES + 1:
-            reason = "its Python state, or its inputs' strides, keep changing, so it is retraced"
-            stats.skip(Skip("retraced", reason, "Update tensors in place"), permanent=True)
-        with torch.inference_mode(False):
-            traced = trace(self._function, self.__name__, leaves, self._structure)
-        if frame := traced.reads.prints:
-            skip = Skip("prints", "a replay does not print", "Print outside the captured function")
-            stats.skip(located(skip, frame), permanent=True)
-        if traced.dropped_write:
-            reason = (
-                f"a replay does not update {traced.dropped_write!r}, which no result depends on"
-            )
-            stats.skip(Skip("scratch_state", reason, "Return it, if you need it"), permanent=True)
-        # A flag may be switched back. But an old trace must not keep replaced weights alive.
-        reached = set(map(id, traced.reads.state.tensors))
-        kept = [known for known in self._traces if reached.issuperset(map(id, known.state))]
-        new = _Trace(traced, key, len(self._tensors(leaves)), stats)
-        self._traces = [new, *kept][:_MOST_TRACES]
-        return new
+    def has_effects(self) -> bool:
+        """Whether the last call wrote to a tensor that outlives it, or drew random numbers."""
+        return self._last is not None and self._last.graph.has_effects()

@@ -14,10 +14,12 @@ from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._common.frames import Frame
 from .._report import CaptureError
+from .._torch import training
 from .._torch.basics import MODULE_TABLES
 from .lines import Line, lines_of
 from .state import State, behind, is_library
@@ -31,6 +33,7 @@ _READS_NO_STATE = {
     *("torch", "sympy", "logging", "warnings"),
     *("abc", "contextlib", "enum", "functools", "importlib", "inspect", "typing"),
 }
+_OURS = (f"{__package__}.", training.__name__)
 _OUTSIDE = {"secrets", "socket", "subprocess", "urllib"}
 _FILE_METHODS = {
     "open",
@@ -43,6 +46,7 @@ _FILE_METHODS = {
     "iterdir",
 }
 _SEEDING = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all"}
+_BETWEEN = ("torch.", "torch_npu.", "contextlib")
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 _FROM_OUTSIDE = [
     *(getattr(time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")),
@@ -55,6 +59,7 @@ class Reads:
         self.state = State()
         self.from_outside: tuple[str, Frame] | None = None
         self.prints: Frame | None = None
+        self.rewinds_random_state = False
         self._done: set[tuple[CodeType, int, int]] = set()
         self._importing = 0
         # This finds most weights before the first trace, which saves a second one.
@@ -78,8 +83,15 @@ class Reads:
             self._importing += 1
             return self._on_import
         if frame.f_code.co_name in (*_SEEDING, "seed") and str(module).startswith("torch."):
-            raise _seeding_error(frame.f_back or frame)
-        if self._importing or str(module).startswith(f"{__package__}."):
+            if not _is_called_by_checkpoint(frame):
+                raise _seeding_error(frame.f_back or frame)
+            self.rewinds_random_state = True
+        if module == "torch.nn.parallel.distributed" and torch.is_grad_enabled():
+            raise CaptureError(
+                "it uses DistributedDataParallel, whose exchange of gradients a replay would leave "
+                'out. Use torch.compile(backend="npugraph").'
+            )
+        if self._importing or str(module).startswith(_OURS):
             return None
         self.state.use([frame.f_code])
         if module == "pydantic.main":  # It hands its models to compiled code.
@@ -121,6 +133,7 @@ class Reads:
         if _SEEDING & line.methods:
             raise _seeding_error(frame)
         self.state.use(line.attributes | line.strings)
+        self.state.strings |= line.strings
         values = []
         for name in line.globals:
             is_builtin = name not in scope and name in frame.f_builtins
@@ -162,6 +175,14 @@ class Reads:
                     self.state.read_entry(frame.f_globals, name)
         values += [frame.f_globals.get(name) for name in line.globals]
         self.state.read_all_of(behind(values, line.attributes))
+
+
+def _is_called_by_checkpoint(frame: FrameType | None) -> bool:
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_BETWEEN):
+        if module == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _seeding_error(frame: FrameType) -> CaptureError:

@@ -40,6 +40,7 @@ class State:
     def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.tensors: list[Tensor] = []
+        self.strings: set[str] = set()  # Those that it may have looked up in a dict.
         self._names: set[str | CodeType] = set()
         self._seen: dict[int, Any] = {id(sys.modules): sys.modules}
         self._classes: dict[int, type] = {}  # By the id of their dicts.
@@ -72,6 +73,10 @@ class State:
         self._drain()
         return table.get(name)
 
+    def ignore(self, value: Any) -> None:
+        """Put no guard on the contents of this."""
+        self._seen[id(value)] = value
+
     def was_reached(self, value: Any) -> bool:
         """What was not is younger than the call."""
         return id(value) in self._seen
@@ -97,6 +102,7 @@ class State:
         while self._queue:
             value, label = self._queue.pop()
             if type(value) is str:
+                self.strings.add(value)
                 self._use(value)  # It may be given to `getattr`.
             elif type(value) not in _ATOMS and value is not ABSENT and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -193,10 +199,14 @@ class State:
     def _visit_contents(self, value: Any, label: str) -> None:
         kind = type(value)
         if issubclass(kind, dict):
-            self._add(Keys(value, None, label))
+            self.guards.append(Keys(value, None, label))
             for key in dict.keys(value):
+                if type(key) is str:
+                    self._use(key)
+                else:
+                    self._queue.append((key, label))
                 self._entry(value, key, key if label[:1] == "_" and type(key) is str else label)
-            if kind is not dict and len(value) > 1:  # An OrderedDict keeps its order elsewhere.
+            if issubclass(kind, OrderedDict) and len(value) > 1:  # It keeps its order elsewhere.
                 self._add(Computed(partial(tuple, value), None, label))
         elif issubclass(kind, list):
             self._add(Items(value, None, label))

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
-from .._analysis.checks import CHECKED
-from .._analysis.layouts import is_recordable, layout_of
+from .._analysis.layouts import is_recordable
 from .._analysis.operators import base_name
 from .._analysis.piece import operator_of
-from .._analysis.source import current_frame, frame_of_error
+from .._analysis.source import frame_of_error
 from .._common.text import error_line
 from .._report import CaptureError
 from .._torch import tracing
-from .._torch.basics import flatten, kernel_settings, map_tensors, unflatten
+from .._torch.basics import flatten, map_tensors
+from .arguments import Arguments, Structure, put_together, take_apart
+from .fakes import FakeInputs
 from .guards import Attribute, Computed, Entry, Guard, Guards, Names, similar
 from .reads import Reads
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_A_CACHE = 0  # What the graph returns in its place.
 
 
 @dataclass
 class Traced:
-    """The graph takes the tensors among the arguments, and then `state`.
+    """The graph takes the arguments' leaves at `positions`, and then `state`.
 
-    It returns the function's outputs, and then a tensor for each of `assignments`.
+    It returns the function's outputs, a tensor for each of `assignments`, the contents of
+    `new_caches`, and what `mode` adds.
     """
 
     reads: Reads
     module: fx.GraphModule = field(init=False)
+    mode: FakeInputs = field(init=False)
+    positions: list[int] = field(default_factory=list)
+    takes_only_tensors: bool = False  # And those by position.
+    takes_sizes: Callable[[list[Any]], bool] | None = None  # Of a trace for any size.
+    new_caches: Structure | None = None
+    returned_caches: list[tuple[int, int]] = field(default_factory=list)  # Which output is which.
     state: list[Tensor] = field(default_factory=list)
     output_structure: Any = None
     assignments: list[Guard] = field(default_factory=list)
@@ -55,49 +63,15 @@ def _kind_at(guard: Guard) -> object:
     return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else None
 
 
-class _FakeInputs(TorchFunctionMode):
-    """Hands operators the graph's inputs in place of the real tensors that the function reaches."""
-
-    def __init__(self, real: Sequence[Tensor], fake: Sequence[Tensor], reads: Reads) -> None:
-        super().__init__()
-        self._reads, self._settings = reads, kernel_settings()
-        self._fakes = dict(zip(map(id, real), fake, strict=True))
-        self._reals = dict(zip(map(id, fake), real, strict=True))
-        self.external: list[Tensor] = []
-        self.used: dict[int, Tensor] = {}
-        self.asked_for_grad: dict[int, Tensor] = {}
-
-    def fake(self, tensor: Tensor) -> Tensor:
-        if tracing.is_fake(tensor):
-            return tensor
-        self.used[id(tensor)] = tensor
-        if id(tensor) not in self._fakes:
-            self.external.append(tensor)
-            self._fakes[id(tensor)] = fake = tracing.to_fake(tensor)
-            self._reals[id(fake)] = tensor
-        return self._fakes[id(tensor)]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == "__set__" and not tracing.is_fake(args[0]):
-            raise CaptureError("it assigns to an attribute of a tensor; write to it with copy_")
-        with self._reads.paused():
-            if kernel_settings() != self._settings:
-                raise CaptureError(
-                    "it changes torch's matmul precision or determinism, which a replay would not. "
-                    "Set them around the call."
-                )
-            if func == Tensor.requires_grad.__get__ and not tracing.is_fake(args[0]):  # type: ignore[attr-defined]
-                self.asked_for_grad[id(args[0])] = args[0]
-            tracing.note_frame(current_frame())
-            args, kwargs = map_tensors(self.fake, (args, kwargs or {}))
-            result = CHECKED.get(func, func)(*args, **kwargs)
-        # So that `self.count += 1` assigns the tensor that was there.
-        return self._reals.get(id(result), result)
-
-
-def trace(function: Callable[..., Any], name: str, leaves: list[Any], structure: Any) -> Traced:
+def trace(
+    function: Callable[..., Any],
+    name: str,
+    given: Arguments,
+    new_mode: Callable[..., FakeInputs],
+    dynamic: bool,
+) -> Traced:
     try:
-        traced = _trace_until_settled(partial(_trace_once, function, leaves, structure))
+        traced = _trace_until_settled(partial(_trace_once, function, given, new_mode, dynamic))
         _keep_layouts_fixed(traced.module.graph)
     except Exception as error:
         raise CaptureError(f"cannot capture {name}: {_explain(error)}") from error
@@ -141,6 +115,8 @@ def _trace_until_settled(trace_with: Callable[[list[Tensor]], Traced]) -> Traced
             f"it reads {source} at {frame.file}:{frame.line}, which a replay would not. "
             "Pass the value as a tensor."
         )
+    if {"last_epoch", "_step_count", "_last_lr", "lr"}.intersection(names.values()):
+        raise CaptureError("it changes a learning rate. Call the scheduler between the steps.")
     raise _write_error(*next(iter(names.items())))
 
 
@@ -167,47 +143,52 @@ def _write_error(guard: Guard, name: str) -> CaptureError:
 
 
 def _trace_once(
-    function: Callable[..., Any], leaves: list[Any], structure: Any, external: list[Tensor]
+    function: Callable[..., Any],
+    given: Arguments,
+    new_mode: Callable[..., FakeInputs],
+    dynamic: bool,
+    external: list[Tensor],
 ) -> Traced:
     """Only the result's `writes` remain of what the function did."""
     traced = Traced(reads := Reads(function))
+    reads.state.reach(given.structure.caches, "a cache")
     known = {id(t): t for t in (*reads.state.tensors, *external) if is_recordable(t)}
     state = list(known.values())
+    traced.positions = positions = [
+        i
+        for i, leaf in enumerate(given.leaves)
+        if isinstance(leaf, Tensor) or (dynamic and i >= given.own)
+    ]
+    only_tensors = take_apart(tuple(given.leaves[i] for i in positions), {})
+    traced.takes_only_tensors = only_tensors.structure == given.structure
     # Detached, so that one tensor given twice is still two inputs.
-    examples = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
-    modes: list[_FakeInputs] = []
+    examples = tracing.detached([given.leaves[i] for i in positions])
 
-    def flat(*fakes: Tensor) -> list[Any]:
-        given = iter(fakes)
-        before = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        args, kwargs = unflatten(before, structure)
+    def flat(*fakes: Any) -> list[Any]:
+        leaves = dict(enumerate(given.leaves)) | dict(zip(positions, fakes, strict=False))
+        args, kwargs = put_together(list(leaves.values()), given.structure)
+        before = take_apart(args, kwargs)
+        traced.mode = mode = new_mode(state, fakes[len(positions) :], reads)
         try:
-            with _FakeInputs(state, list(given), reads) as mode, reads.following():
+            with mode.around_the_call(), mode, reads.following():
                 result = function(*args, **kwargs)
         finally:
             for guard in reads.state.guards:
                 if not guard.holds():
                     (traced.assignments if _is_new_tensor(guard) else traced.writes).append(guard)
-        outputs, traced.output_structure = flatten(result)
-        _check_outputs(outputs)
-        after, layout = flatten((args, kwargs))
-        if layout != structure or not all(map(operator.is_, after, before)):
-            raise CaptureError(
-                "it changes a list or dict among its arguments, which a replay would not. Return "
-                "the new values, or update the tensors in place."
-            )
-        traced.external, modes[:] = mode.external, [mode]
-        return [*map_tensors(mode.fake, outputs), *(guard.read() for guard in traced.assignments)]
+        outputs = _outputs_of(result, before, traced)
+        outputs += [guard.read() for guard in traced.assignments]
+        outputs += _new_contents(before, take_apart(args, kwargs), traced)
+        return [*map_tensors(mode.fake, outputs), *mode.more_outputs()]
 
     try:
-        with torch.no_grad():
+        if dynamic:
+            traced.module, traced.takes_sizes = tracing.trace_for_any_size(flat, examples, state)
+        else:
             traced.module = tracing.trace_on_fakes(flat, [*examples, *state])
+        _drop_profiler_marks(traced.module.graph)
         traced.state = _drop_unused(traced.module, len(examples), state)
-        # A recording checks the layouts of its own inputs.
-        others = modes[0].used.keys() - map(id, traced.state)
-        facts = [partial(layout_of, modes[0].used[key]) for key in others]
-        facts += [partial(getattr, t, "requires_grad") for t in modes[0].asked_for_grad.values()]
-        traced.inspected = [Computed(fact, None, "") for fact in facts]
+        traced.external, traced.inspected = traced.mode.external, traced.mode.guards(traced.state)
         for guard in traced.assignments:
             # A tensor that is assigned before it is read carries nothing over to the next call.
             if any(guard.value is tensor for tensor in traced.state):
@@ -231,14 +212,42 @@ def _is_new_tensor(guard: Guard) -> bool:
     )
 
 
-def _check_outputs(outputs: list[Any]) -> None:
-    for output in outputs:
-        if not (isinstance(output, (Tensor, *_SYMBOLS)) or is_recordable(output)):
+def _new_contents(before: Arguments, after: Arguments, traced: Traced) -> list[Any]:
+    """Those of the caches among the arguments, if the call has changed more than their values."""
+    own = before.own
+    old, new = (one.leaves[:own] + one.caches for one in (before, after))
+    same_containers = before.structure.containers == after.structure.containers
+    if not same_containers or len(old) != len(new) or not all(map(operator.is_, old, new)):
+        raise CaptureError(
+            "it changes a list or dict among its arguments, which a replay would not. Return "
+            "the new values, or update the tensors in place."
+        )
+    if before.structure == after.structure and all(map(operator.is_, before.leaves, after.leaves)):
+        return []
+    traced.new_caches = after.structure
+    return after.leaves[own:]
+
+
+def _drop_profiler_marks(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if (op := operator_of(node)) and op.namespace == "profiler":
+            graph.erase_node(node)
+
+
+def _outputs_of(result: Any, given: Arguments, traced: Traced) -> list[Any]:
+    caches = {id(cache): i for i, cache in enumerate(given.caches)}
+    outputs, traced.output_structure = flatten(result, lambda value: id(value) in caches)
+    for at, output in enumerate(outputs):
+        if id(output) in caches:
+            traced.returned_caches.append((at, caches[id(output)]))
+            outputs[at] = _A_CACHE
+        elif not (isinstance(output, (Tensor, *_SYMBOLS)) or is_recordable(output)):
             kind = type(output).__name__
             raise CaptureError(
                 f"it returns a {kind}; return tensors and numbers, in tuples, lists or dicts"
                 + ", such as by passing use_cache=False" * kind.endswith("Cache")
             )
+    return outputs
 
 
 def _drop_unused(module: fx.GraphModule, given: int, state: list[Tensor]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class Attempt(NamedTuple):
 
 class Driver(ABC):
     name: str
-    on_host = False
+    on_host = can_pause = False
     # How often `mark_step_begin` has been called. It is one count for all drivers, later ones too.
     step = 0
 
@@ -76,6 +76,12 @@ class Driver(ABC):
     @abstractmethod
     def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
         """Run `work` exactly once, for the outputs of this call, and record it."""
+
+    def record_in_steps(
+        self, work: Work, args: list[Any], options: Options
+    ) -> Generator[None, None, Attempt]:
+        """`record`, with pauses in which the thread may do anything. Only if it `can_pause`."""
+        raise NotImplementedError
 
     @abstractmethod
     def reset(self) -> None:

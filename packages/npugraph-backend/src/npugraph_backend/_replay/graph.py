@@ -6,12 +6,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
 from .._analysis.lengths import find_lengths
+from .._analysis.operators import draws
 from .._analysis.piece import Boxed, Piece, aliases_of, attribute_of
 from .._analysis.recordable import located, tensors_in
 from .._analysis.scalars import computed_from
@@ -60,6 +62,17 @@ class Graph:
         if self._floats and any(_exact(args[i]) != value for i, value in self._floats.items()):
             self._follow_floats(args)
         return self._run(args) if self.whole is None else self.whole.run(args)
+
+    @cached_property
+    def uncut(self) -> Piece:
+        nodes = [node for node in self._module.graph.nodes if node.op == "call_function"]
+        return Piece(nodes, self._inputs, self._outputs)
+
+    def has_effects(self) -> bool:
+        return bool(self.uncut.written()) or self.draws()
+
+    def draws(self) -> bool:
+        return any(draws(*call) for call in self.uncut.calls())
 
     def _follow_floats(self, args: list[Any]) -> None:
         """Recordings hold the first call's floats. One that changes is read in each call."""

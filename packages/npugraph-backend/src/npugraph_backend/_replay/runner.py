@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import fx
@@ -18,6 +20,7 @@ from .._analysis.source import frame_of
 from .._drivers.base import Attempt, Driver, Recording, Work
 from .._report import Skip
 from .._torch.basics import plain_execution
+from .pacing import Pending, at_once, copies_of
 from .registry import GraphStats, registry
 
 # After so many failed recordings, or moves of one parameter, more are taken for certain.
@@ -29,6 +32,8 @@ _MOST_WAITING = 10_000
 # A cache is used in place unless it keeps moving within so few replays, or lies in so many places.
 _FEW_REPLAYS = 3
 _MOST_PLACES = 128
+# Of an unrecorded call's own time, how much it adds to work on a pending recording.
+_SHARE = 0.5
 
 
 def _nothing_recorded(args: list[Any]) -> None:
@@ -46,6 +51,13 @@ class Runner:
         self._work, self._driver, self._stats, self._cut = work, driver, stats, cut
         self._unkeyed = work.static | (work.lengths.inputs if work.lengths else frozenset())
         self._lock = threading.RLock()
+        self._can_pause = (
+            stats.options.dynamic
+            and not stats.options.strict
+            and driver.can_pause
+            and work.piece is not None
+            and not (work.addresses_storage or work.piece.acts_beyond_its_tensors())
+        )
         self.engine = driver.name
         self.reset()
         stats.runners.add(self)
@@ -59,6 +71,7 @@ class Runner:
             self._waiting: Counter[Hashable] = Counter()
             self._at_cap: dict[str, Skip] = {}
             self._tree: Boxed | None = None
+            self._pending: Pending | None = None
 
     def recordings(self) -> list[Recording]:
         return [one for same in list(self._recordings.values()) for one in same if not one.retired]
@@ -79,6 +92,8 @@ class Runner:
         key = tuple(layout_of(arg) for i, arg in enumerate(args) if i not in self._unkeyed)
         outputs = self._replay(key, args)
         if outputs is None and key not in self._failed and len(self._failed) < _MOST_TRIES:
+            if self._records_in_steps(key):
+                return self._run_and_record_a_little(key, args)
             with self._lock:
                 # Another thread may have recorded it meanwhile.
                 outputs = self._replay(key, args)
@@ -105,42 +120,84 @@ class Runner:
         self._drop_stale(key)
         if not self._is_worth_recording(key):
             return None
-        options = self._stats.options
-        needs = {"max_recordings": 1, **self._driver.needs(self._work)}
-        if limit := registry.reserve(needs, options):
-            self._skip(self._explain_cap(limit))
+        if not (reservation := self._reserve(args)):
             return None
-        recording = None
-        try:
-            if odd := [i for i, arg in enumerate(args) if not is_recordable(arg)]:
-                kind = type(args[odd[0]]).__name__
-                reason = f"input {odd[0]}, a {kind}, is neither a plain dense tensor nor a number"
-                self._skip(skip_for("unsupported_input", reason))
-                return None
-            attempt = self._driver.record(self._work, args, options, self._stats.kind)
-            recording = attempt.recording
-        finally:
-            if recording:
-                weakref.finalize(recording, registry.release, needs)
-            else:
-                registry.release(needs)
-        if recording is None:
-            self._give_up(key, attempt)
-        else:
-            if attempt.skip:
-                self._stats.skip(attempt.skip)
-            self._recordings[key] = [*self._recordings.get(key, ()), recording]
-            self.replay_last, self.engine = recording.replay, recording.engine
+        with reservation:
+            attempt = self._driver.record(self._work, args, self._stats.options, self._stats.kind)
+            self._stats.unrecorded_calls += attempt.recording is None
+            self._keep(key, attempt, reservation)
         return attempt.outputs
 
-    def _is_worth_recording(self, key: Hashable) -> bool:
-        few = len(self._recordings) < _FEW_SHAPES
-        if few or key in self._recordings or self._stats.options.strict:
+    def _reserve(self, args: list[Any]) -> ExitStack | None:
+        """A place under the caps, which closing gives back. None if the call cannot be recorded."""
+        needs = {"max_recordings": 1, **self._driver.needs(self._work)}
+        if odd := [i for i, arg in enumerate(args) if not is_recordable(arg)]:
+            kind = type(args[odd[0]]).__name__
+            reason = f"input {odd[0]}, a {kind}, is neither a plain dense tensor nor a number"
+            self._skip(skip_for("unsupported_input", reason))
+        elif limit := registry.reserve(needs, self._stats.options):
+            self._skip(self._explain_cap(limit))
+        else:
+            reservation = ExitStack()
+            reservation.callback(registry.release, needs)
+            return reservation
+        return None
+
+    def _keep(self, key: Hashable, attempt: Attempt, reservation: ExitStack) -> None:
+        recording = attempt.recording
+        if recording is None:
+            return self._give_up(key, attempt)
+        weakref.finalize(recording, reservation.pop_all().close)
+        if attempt.skip:
+            self._stats.skip(attempt.skip)
+        self._recordings[key] = [*self._recordings.get(key, ()), recording]
+        self.replay_last, self.engine = recording.replay, recording.engine
+        return None
+
+    def _records_in_steps(self, key: Hashable) -> bool:
+        """The first shape has just waited for its trace, so it is recorded at once."""
+        new = bool(self._recordings) and key not in self._recordings
+        return self._can_pause and new and not at_once.get()
+
+    def _run_and_record_a_little(self, key: Hashable, args: list[Any]) -> Sequence[Any]:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._pending is None and self._sightings_suffice(key):
+                    self._pending = Pending(self._steps(key, copies_of(args, self._work)))
+            finally:
+                self._lock.release()
+        self._stats.unrecorded_calls += 1
+        start = time.perf_counter()
+        outputs = self._work.run(args)
+        if self._lock.acquire(blocking=False):
+            pending, self._pending = self._pending, None
+            try:
+                if pending and not pending.advance(_SHARE * (time.perf_counter() - start)):
+                    self._pending = pending
+            finally:
+                self._lock.release()
+        return outputs
+
+    def _steps(self, key: Hashable, args: list[Any]) -> Generator[None, None, None]:
+        if reservation := self._reserve(args):
+            with reservation, suppress(IndexError, RuntimeError):  # Its own call has raised that.
+                attempt = yield from self._driver.record_in_steps(
+                    self._work, args, self._stats.options
+                )
+                if key not in self._recordings:
+                    self._keep(key, attempt, reservation)
+
+    def _sightings_suffice(self, key: Hashable) -> bool:
+        if len(self._recordings) < _FEW_SHAPES:
             return True
         if len(self._waiting) >= _MOST_WAITING:
             self._waiting.clear()
         self._waiting[key] += 1
-        if self._waiting[key] >= _CALLS_BEFORE_RECORDING:
+        return self._waiting[key] >= _CALLS_BEFORE_RECORDING
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        wanted = key in self._recordings or self._stats.options.strict or at_once.get()
+        if wanted or self._sightings_suffice(key):
             return True
         reason = f"it has met over {_FEW_SHAPES} shapes, so a new one is recorded only if it recurs"
         self._skip(skip_for("many_shapes", reason))
@@ -160,7 +217,6 @@ class Runner:
     def _give_up(self, key: Hashable, attempt: Attempt) -> None:
         skip, node = attempt.skip, attempt.node
         assert skip is not None
-        self._stats.unrecorded_calls += 1
         if node is not None and self._cut and self._cut(node, skip):
             return
         self._stats.skip(located(skip, frame_of(node)) if node else skip)

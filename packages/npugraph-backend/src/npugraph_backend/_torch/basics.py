@@ -15,12 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["Operator", "TorchDispatchMode"]
 
-flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+flatten: Callable[..., tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Sequence[Any], Any], Any] = _pytree.tree_unflatten
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = {name for name in vars(nn.Module()) if name.startswith("_")}
 assert_in_graph: Callable[[Tensor, str], None] = torch.ops.aten._assert_async.msg
+is_all_true = torch._is_all_true
 _any_autocast = torch._C._is_any_autocast_enabled
 
 

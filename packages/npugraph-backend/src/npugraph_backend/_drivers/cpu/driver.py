@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from typing import Any
 
+from ..._analysis.piece import run_to_end
 from ..._options import Options
 from ..._report import Kind, Skip
 from ..._torch.basics import normal_tensors
@@ -35,16 +37,23 @@ class _InPython(Recording):
 
 class CpuDriver(Driver):
     name = "cpu"
-    on_host = True
+    on_host = can_pause = True
 
     def record(self, work: Work, args: list[Any], options: Options, kind: Kind) -> Attempt:
+        return run_to_end(self.record_in_steps(work, args, options, pauses=False))
+
+    def record_in_steps(
+        self, work: Work, args: list[Any], options: Options, pauses: bool = True
+    ) -> Generator[None, None, Attempt]:
         recorder = Recorder(work)
-        outputs = recorder.record(args)
+        outputs = yield from recorder.record(args, pauses)
         if recorder.skip:
             return Attempt(outputs, None, recorder.skip, recorder.node)
         with normal_tensors():
             fold_constants(recorder.tape)
             drop_unused(recorder.tape)
+        yield
+        with normal_tensors():
             return Attempt(outputs, *self._load(recorder.tape, options))
 
     def _load(self, tape: Tape, options: Options) -> tuple[Recording, Skip | None]:

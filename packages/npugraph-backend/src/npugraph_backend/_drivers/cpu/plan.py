@@ -6,6 +6,7 @@ replay, if it outlives the call; or is what an operator without an `out=` form r
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..._analysis.layouts import bytes_of
 from ..._analysis.operators import is_random
 from ..._torch.basics import out_form
+from .fuse import fused
 from .kernels import kernels_for
 from .tape import Call, Input, Kernel, Output, Tape, View, buffers_in
 
@@ -83,20 +85,23 @@ def lay_out(lives: dict[int, tuple[int, int, int]]) -> tuple[dict[int, int], int
 
 def _overlaps(inputs: list[Input]) -> list[int]:
     """For each written input and each other input in its memory: both, and their distance."""
-    return [
-        number
-        for w, target in enumerate(inputs)
-        if target.written
-        for i, other in enumerate(inputs)
-        if i != w and -other.nbytes < other.address - target.address < target.nbytes
-        for number in (w, i, other.address - target.address)
-    ]
+    if not any(item.written for item in inputs):
+        return []
+    spans = sorted(
+        (item.address, size, i) for i, item in enumerate(inputs) if (size := item.nbytes)
+    )
+    found = []
+    for at, (start, size, i) in enumerate(spans):
+        for later, _, j in spans[at + 1 : bisect_left(spans, (start + size,))]:
+            found += [(i, j, later - start), (j, i, start - later)]
+    return [number for pair in sorted(found) if inputs[pair[0]].written for number in pair]
 
 
 def make_plan(tape: Tape, own_kernels: bool) -> Plan:
     escaping = tape.escaping()
     written = {index for call in tape.calls for index in call.written}
     calls = [chosen for call in tape.calls for chosen in _choose(call, tape, own_kernels)]
+    calls = fused(calls, escaping)
     adopted = {i for call in calls if isinstance(call, Call) for i in buffers_in(call.results)}
     first: dict[int, int] = {}
     last: dict[int, int] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -33,11 +33,12 @@ class Recorder(Observer):
         self._views = WeakIdKeyDictionary()
         self._captured: dict[int, weakref.ref[Tensor]] = {}
 
-    def record(self, args: list[Any]) -> Sequence[Any]:
+    def record(self, args: list[Any], pauses: bool) -> Generator[None, None, Sequence[Any]]:
+        """With `pauses`, it yields after each node, and watches nothing until it is resumed."""
         tape = self.tape
         offsets = [arg.storage_offset() if isinstance(arg, Tensor) else -1 for arg in args]
         originals, positions = self._take_inputs(args)
-        outputs = self.run(args)
+        outputs = (yield from self._run_in_steps(args)) if pauses else self.run(args)
 
         first: dict[int, int] = {}
         in_buffer: dict[int, int] = {}
@@ -59,6 +60,17 @@ class Recorder(Observer):
                 item.storage_offset = int(offset)
         self._keep_captured()
         return [originals.get(o, o) if isinstance(o, Tensor) else o for o in outputs]
+
+    def _run_in_steps(self, args: list[Any]) -> Generator[None, None, Sequence[Any]]:
+        assert self.work.piece is not None
+        steps = self.work.piece.steps(args)
+        try:
+            while True:
+                with self:
+                    next(steps)
+                yield
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
 
     def _take_inputs(self, args: list[Any]) -> tuple[WeakIdKeyDictionary, WeakIdKeyDictionary]:
         originals, positions = WeakIdKeyDictionary(), WeakIdKeyDictionary()

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "convolution.h"
 #include "matmul.h"
+#include "optimizers.h"
 
 namespace npugraph {
 namespace {
@@ -24,6 +26,22 @@ void walk(std::array<T*, N> at, Index rank, const Index* dimension, const Row& r
   }
 }
 
+// As `walk`, with the first dimension shared among threads. `cost` is the work for each vector.
+template <typename T, size_t N, typename Row>
+INLINE void walk_in_parallel(std::array<T*, N> start, const Index* n, Index cost, const Row& row) {
+  const Index rank = n[0], *dimension = n + 1, block = rank == 1 ? 1024 : 1;
+  Index count = 1;
+  for (Index i = 0; i < rank; ++i) count *= dimension[i * (N + 1)];
+  in_parallel(divide_up(dimension[0], block), count / kLanes * cost, [&](Index begin, Index end) {
+    begin *= block, end = std::min(end * block, dimension[0]);
+    for (Index i = begin; i < (rank == 1 ? begin + 1 : end); ++i) {
+      auto at = start;
+      for (size_t x = 0; x < N; ++x) at[x] += i * dimension[1 + x];
+      rank == 1 ? row(at, dimension + 1, end - begin) : walk(at, rank - 1, dimension + N + 1, row);
+    }
+  });
+}
+
 template <typename T>
 KERNEL(copy) {
   std::array<T*, 2> start{reinterpret_cast<T*>(p[0]), reinterpret_cast<T*>(p[1])};
@@ -38,23 +56,27 @@ KERNEL(copy) {
 }
 
 // Unary operators are given their operand twice.
-template <Vec (*Op)(Vec, Vec, float)>
+template <Vec (*Op)(Vec, Vec, float, float)>
 KERNEL(map) {
   std::array<float*, 3> start{floats(p[0]), floats(p[1]), floats(p[2])};
-  walk(start, n[0], n + 1, [s = f[0]](std::array<float*, 3> at, const Index* strides, Index size) {
+  auto row = [f](std::array<float*, 3> at, const Index* strides, Index size) __attribute__((noinline)) {
     auto [out, a, b] = at;
+    const float s = f[0], t = f[1];
     const Index so = strides[0], sa = strides[1], sb = strides[2];
     Index i = 0;
     if (so == 1 && sa == 1 && sb == 1) {
-      for (; i + kLanes <= size; i += kLanes) store(out + i, Op(load(a + i), load(b + i), s));
+      for (; i + kLanes <= size; i += kLanes) store(out + i, Op(load(a + i), load(b + i), s, t));
     } else if (so == 1 && sa == 1 && sb == 0) {
-      for (Vec y = splat(*b); i + kLanes <= size; i += kLanes) store(out + i, Op(load(a + i), y, s));
+      const Vec y = splat(*b);
+      for (; i + kLanes <= size; i += kLanes) store(out + i, Op(load(a + i), y, s, t));
     }
     for (; i < size; i += kLanes) {
       Index left = size - i;
-      store(out + i * so, so, left, Op(load(a + i * sa, sa, left), load(b + i * sb, sb, left), s));
+      Vec y = Op(load(a + i * sa, sa, left), load(b + i * sb, sb, left), s, t);
+      store(out + i * so, so, left, y);
     }
-  });
+  };
+  walk_in_parallel(start, n, 24, row);
 }
 
 INLINE Vec gelu_argument(Vec x) { return (x * x * x * 0.044715f + x) * 0.79788456f; }
@@ -65,7 +87,9 @@ INLINE Vec gelu_argument(Vec x) { return (x * x * x * 0.044715f + x) * 0.7978845
   X(div, a / b)                                                                    \
   X(neg, -a)                                                                       \
   X(cube, a * a * a)                                                               \
-  X(relu, at_least(a, 0.f))                                                        \
+  X(clamp, at_most(at_least(a, s), t))                                             \
+  X(rsqrt, 1.f / square_root(a))                                                   \
+  X(elu, a > 0.f ? a : expm1(at_least(at_most(a, 0.f), -20.f)) * s)                \
   X(exp, exp(a))                                                                   \
   X(tanh, tanh(a))                                                                 \
   X(sigmoid, sigmoid(a))                                                           \
@@ -73,23 +97,41 @@ INLINE Vec gelu_argument(Vec x) { return (x * x * x * 0.044715f + x) * 0.7978845
   X(gelu, a * normal_cdf(a))                                                       \
   X(gelu_tanh, a * 0.5f * (1.f + tanh(gelu_argument(a))))                          \
   X(threshold_backward, b <= s ? Vec{} : a)                                        \
+  X(elu_backward, b <= 0.f ? a * s * exp(b) : a)                                   \
   X(sigmoid_backward, a * (1.f - b) * b)                                           \
   X(tanh_backward, a * (1.f - b * b))                                              \
   X(gelu_backward, a * (normal_cdf(b) + b * 0.39894228f * exp(b * b * -0.5f)))
 
 #define DEFINE(name, formula) \
-  INLINE Vec op_##name(Vec a, [[maybe_unused]] Vec b, [[maybe_unused]] float s) { return formula; }
+  INLINE Vec op_##name(Vec a, Vec b, float s, float t) { return formula; }
 POINTWISE(DEFINE)
 
 // p: result, a, b, bias. n: batch, m, n, depth, then three strides for each.
 KERNEL(batched_matmul) {
-  for (Index i = 0; i < n[0]; ++i) {
-    auto operand = [&](int x) {
-      const Index* s = n + 4 + 3 * x;
-      return Matrix{p[x] ? floats(p[x]) + i * s[0] : nullptr, s[1], s[2]};
-    };
-    matmul(n[1], n[2], n[3], operand(1), operand(2), operand(3), operand(0));
-  }
+  in_parallel(n[0], n[0] * n[1] * n[2] * n[3] / kLanes, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) {
+      auto operand = [&](int x) {
+        const Index* s = n + 4 + 3 * x;
+        return Matrix{p[x] ? floats(p[x]) + i * s[0] : nullptr, s[1], s[2]};
+      };
+      matmul(n[1], n[2], n[3], operand(1), operand(2), {operand(0), operand(3)});
+    }
+  });
+}
+
+INLINE Normalization normalization(char* const* p, float epsilon) {
+  return {floats(p[0]), floats(p[1]), floats(p[2]), floats(p[3]), epsilon};
+}
+
+// p: result, x, weight, bias, then a batch norm's weight, bias, mean and variance.
+// n: a `Convolution`. f: the batch norm's epsilon, and the limits of a clamp.
+KERNEL(convolution) {
+  Convolution shape;
+  std::memcpy(&shape, n, sizeof shape);
+  const Matrix out{floats(p[0]), shape.y.output * shape.x.output, 1};
+  Result c = normalization(p + 4, f[0]).applied_to(out, shape.groups * shape.outputs, floats(p[3]));
+  c.low = f[1], c.high = f[2];
+  shape.run(floats(p[1]), floats(p[2]), c);
 }
 
 // p: result, x. n: rows, columns. Here and below, what has no strides is contiguous.
@@ -116,6 +158,62 @@ INLINE void fill(float* out, Index size, const Term& term) {
 #define LANES(formula) [&](Index j, Index left) { return formula; }
 #define AT(row) load((row) + j, 1, left)
 #define AT_OR(row, otherwise) ((row) ? AT(row) : splat(otherwise))
+
+// In halves, so that the error of a long sum grows with the logarithm of its length.
+template <typename Term>
+float long_sum(Index begin, Index end, const Term& term) {
+  if (end - begin <= 32 * kLanes) return sum_of(end - begin, LANES(term(begin + j, left)));
+  const Index middle = begin + (end - begin) / (2 * kLanes) * kLanes;
+  return long_sum(begin, middle, term) + long_sum(middle, end, term);
+}
+
+// p: result, x. n: rows, columns. f: what to divide each row's sum by.
+KERNEL(sum_columns) {
+  for (Index i = 0; i < n[0]; ++i) {
+    const float* x = floats(p[1]) + i * n[1];
+    floats(p[0])[i] = long_sum(0, n[1], LANES(AT(x))) / f[0];
+  }
+}
+
+// p: result, x. n: rows, columns.
+KERNEL(norm) {
+  for (Index i = 0; i < n[0]; ++i) {
+    const float* x = floats(p[1]) + i * n[1];
+    floats(p[0])[i] = std::sqrt(long_sum(0, n[1], LANES(AT(x) * AT(x))));
+  }
+}
+
+// p: result, x, target. n: 1, elements. f: what to divide the sum by.
+KERNEL(mse_loss) {
+  const float *x = floats(p[1]), *y = floats(p[2]);
+  *floats(p[0]) = long_sum(0, n[1], LANES((AT(x) - AT(y)) * (AT(x) - AT(y)))) / f[0];
+}
+
+// p: result, x, target, the gradient of the loss. n: 1, elements. f: a factor.
+KERNEL(mse_loss_backward) {
+  const float *x = floats(p[1]), *y = floats(p[2]), gradient = *floats(p[3]), factor = f[0];
+  fill(floats(p[0]), n[1], LANES((AT(x) - AT(y)) * factor * gradient));
+}
+
+// p: result, x, weight, bias, mean, variance. n: batch, channels, pixels.
+// f: epsilon, and the limits of a clamp.
+KERNEL(batch_norm) {
+  const Index channels = n[1], pixels = n[2];
+  Result c = normalization(p + 2, f[0]).applied_to({}, channels, nullptr);
+  c.low = f[1], c.high = f[2];
+  const float *x = floats(p[1]), *scale = c.scale, *shift = c.bias.data;
+  float* out = floats(p[0]);
+  for (Index image = 0; image < n[0]; ++image) {
+    if (pixels == 1) {
+      fill(out, channels, LANES(c.clamped(AT(x) * AT(scale) + AT(shift))));
+      x += channels, out += channels;
+      continue;
+    }
+    for (Index i = 0; i < channels; ++i, x += pixels, out += pixels) {
+      fill(out, pixels, LANES(c.clamped(AT(x) * scale[i] + shift[i])));
+    }
+  }
+}
 
 // p: result, mean, 1 / deviation, x, weight, bias. n: rows, columns. f: epsilon.
 KERNEL(layer_norm) {
@@ -160,11 +258,10 @@ KERNEL(layer_norm_backward) {
 INLINE float softmax_row(float* out, const float* x, Index size, bool attention) {
   Vec tops = splat(-kInfinity);
   for (Index j = 0; j < size; j += kLanes) {
-    Vec v = load(x + j, 1, size - j, -kInfinity);
+    Vec v = first_lanes(load(x + j, 1, size - j), size - j, -kInfinity);
     tops = v > tops ? v : tops;
   }
-  float top = tops[0];
-  for (int i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
+  float top = reduce(tops, [](Vec a, Vec b) { return a > b ? a : b; });
   if (attention && top == -kInfinity) top = 0;
   fill(out, size, LANES(exp(AT(x) - top)));
   float sum = sum_of(size, LANES(AT(out)));
@@ -180,22 +277,23 @@ KERNEL(softmax) {
   }
 }
 
-// One head. n: batch, heads, queries, keys, features, is causal, then four strides an operand.
+// One head. n: batch, heads, queries, keys, features, is causal, then for each operand four
+// strides and the number of heads that share one of its own.
 struct Head {
   char* const* p;
   const Index* n;
   Index batch, head;
 
   Matrix operator[](int x) const {
-    const Index* s = n + 6 + 4 * x;
-    return {p[x] ? floats(p[x]) + batch * s[0] + head * s[1] : nullptr, s[2], s[3]};
+    const Index* s = n + 6 + 5 * x;
+    return {p[x] ? floats(p[x]) + batch * s[0] + head / s[4] * s[1] : nullptr, s[2], s[3]};
   }
 
   // Operands `first` and on are query, key, value and mask.
   void weights(int first, float scale, Matrix out, Matrix logsumexp) const {
     const Index queries = n[2], keys = n[3];
     Matrix mask = (*this)[first + 3];
-    matmul(queries, keys, n[4], (*this)[first], (*this)[first + 1].transposed(), {}, out);
+    matmul(queries, keys, n[4], (*this)[first], (*this)[first + 1].transposed(), {out});
     for (Index i = 0; i < queries; ++i) {
       float* row = out.at(i, 0);
       fill(row, keys,
@@ -209,32 +307,34 @@ struct Head {
 
 // p: result, logsumexp, query, key, value, mask. f: scale.
 KERNEL(attention) {
-  std::vector<float> scratch(n[2] * n[3]);
-  Matrix weights{scratch.data(), n[3], 1};
-  for (Index i = 0; i < n[0] * n[1]; ++i) {
-    Head head{p, n, i / n[1], i % n[1]};
-    head.weights(2, f[0], weights, head[1]);
-    matmul(n[2], n[4], n[3], weights, head[4], {}, head[0]);
-  }
+  const Index heads = n[0] * n[1], scores = n[2] * n[3];
+  in_parallel(heads, heads * scores * (2 * n[4] + 64) / kLanes, [&](Index begin, Index end) {
+    Matrix weights{scratch<Scratch::kScores>(scores), n[3], 1};
+    for (Index i = begin; i < end; ++i) {
+      Head head{p, n, i / n[1], i % n[1]};
+      head.weights(2, f[0], weights, head[1]);
+      matmul(n[2], n[4], n[3], weights, head[4], {head[0]});
+    }
+  });
 }
 
 // p: the gradients of query, key and value; gradient, query, key, value, mask. f: scale.
 KERNEL(attention_backward) {
   const Index queries = n[2], keys = n[3], features = n[4];
-  std::vector<float> scratch(2 * queries * keys);
-  Matrix weights{scratch.data(), keys, 1}, scores = weights.from(queries, 0);
+  Matrix weights{scratch<Scratch::kScores>(2 * queries * keys), keys, 1};
+  Matrix scores = weights.from(queries, 0);
   for (Index x = 0; x < n[0] * n[1]; ++x) {
     Head head{p, n, x / n[1], x % n[1]};
     head.weights(4, f[0], weights, {});
-    matmul(keys, features, queries, weights.transposed(), head[3], {}, head[2]);
-    matmul(queries, keys, features, head[3], head[6].transposed(), {}, scores);
+    matmul(keys, features, queries, weights.transposed(), head[3], {head[2]});
+    matmul(queries, keys, features, head[3], head[6].transposed(), {scores});
     for (Index i = 0; i < queries; ++i) {
       float *weight = weights.at(i, 0), *score = scores.at(i, 0);
       float mean = sum_of(keys, LANES(AT(weight) * AT(score)));
       fill(score, keys, LANES(AT(weight) * (AT(score) - mean) * f[0]));
     }
-    matmul(queries, features, keys, scores, head[5], {}, head[0]);
-    matmul(keys, features, queries, scores.transposed(), head[4], {}, head[1]);
+    matmul(queries, features, keys, scores, head[5], {head[0]});
+    matmul(keys, features, queries, scores.transposed(), head[4], {head[1]});
   }
 }
 
@@ -249,10 +349,18 @@ Kernel find_kernel(const std::string& name) {
       {"copy4", copy<uint32_t>},
       {"copy8", copy<uint64_t>},
       {"matmul", batched_matmul},
+      {"convolution", convolution},
+      {"batch_norm", batch_norm},
       {"sum_rows", sum_rows},
+      {"sum_columns", sum_columns},
+      {"norm", norm},
+      {"mse_loss", mse_loss},
+      {"mse_loss_backward", mse_loss_backward},
       {"layer_norm", layer_norm},
       {"layer_norm_backward", layer_norm_backward},
       {"softmax", softmax},
+      {"sgd", sgd},
+      {"adam", adam},
       {"attention", attention},
       {"attention_backward", attention_backward},
   };

@@ -5,6 +5,7 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include "guards.h"
 #include "kernels.h"
@@ -299,7 +300,12 @@ class Tape {
         overlaps_(integers(plan.attr("overlaps"))),
         constants_(THPVariable_Unpack(plan.attr("constants").ptr()).storage()),
         slot_count_(integer(plan.attr("slots"))),
-        arena_bytes_(integer(plan.attr("arena_bytes"))) {}
+        arena_bytes_(integer(plan.attr("arena_bytes"))) {
+    if (std::none_of(inputs_.begin(), inputs_.end(), std::mem_fn(&Input::written))) return;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (inputs_[i].bytes) by_address_.push_back(i);
+    }
+  }
 
   // Returns None, and leaves `args` alone, if they are not what was recorded.
   py::object replay(const py::list& args) const {
@@ -353,22 +359,28 @@ class Tape {
   // As `_overlaps` in plan.py. Only torch's operators refuse an overlap, so each must be recorded.
   template <typename Get>
   Sizes overlaps(const Get& input) const {
-    Sizes found;
-    c10::SmallVector<int64_t, 64> starts;
-    for (size_t w = 0; w < inputs_.size(); ++w) {
-      if (!inputs_[w].written) continue;
-      for (size_t i = starts.size(); i < inputs_.size(); ++i) {
-        bool is_tensor = inputs_[i].view.slot >= 0;
-        starts.push_back(is_tensor ? int64_t(THPVariable_Unpack(input(i)).const_data_ptr()) : 0);
-      }
-      for (size_t i = 0; i < inputs_.size(); ++i) {
-        int64_t distance = starts[i] - starts[w];
-        if (i != w && distance < inputs_[w].bytes && -distance < inputs_[i].bytes) {
-          found.insert(found.end(), {int64_t(w), int64_t(i), distance});
-        }
+    if (by_address_.empty()) return {};
+    c10::SmallVector<int64_t, 64> starts(inputs_.size());
+    for (int64_t i : by_address_) starts[i] = int64_t(THPVariable_Unpack(input(i)).const_data_ptr());
+    // Most inputs stay where they are, so the order of the last call needs few moves.
+    auto lower = [&](int64_t a, int64_t b) { return starts[a] < starts[b]; };
+    const auto begin = by_address_.begin(), end = by_address_.end();
+    for (auto at = begin + 1; at < end; ++at) {
+      if (lower(at[0], at[-1])) std::rotate(std::upper_bound(begin, at, *at, lower), at, at + 1);
+    }
+    std::vector<std::array<int64_t, 3>> found;
+    for (auto at = begin; at < end; ++at) {
+      for (auto next = at + 1; next < end; ++next) {
+        const int64_t distance = starts[*next] - starts[*at];
+        if (distance >= inputs_[*at].bytes) break;
+        if (inputs_[*at].written) found.push_back({*at, *next, distance});
+        if (inputs_[*next].written) found.push_back({*next, *at, -distance});
       }
     }
-    return found;
+    std::sort(found.begin(), found.end());
+    Sizes flat;
+    for (const auto& overlap : found) flat.insert(flat.end(), overlap.begin(), overlap.end());
+    return flat;
   }
 
   void run(Slots& slots) const {
@@ -385,11 +397,19 @@ class Tape {
   std::vector<py::object> captured_;
   std::vector<Step> steps_;
   Sizes overlaps_;
+  mutable Sizes by_address_;  // The inputs that have memory, if any is written. The GIL guards it.
   c10::Storage constants_;
   size_t slot_count_, arena_bytes_;
 };
 
 }  // namespace
+
+// `at::parallel_for` is inline, and would run on one thread unless this were built with OpenMP.
+void parallel_for(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context) {
+  TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
+              "a kernel ran out of memory");
+}
+
 }  // namespace npugraph
 
 PYBIND11_MODULE(npugraph_loop, module) {

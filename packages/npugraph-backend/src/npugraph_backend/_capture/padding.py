@@ -1,0 +1,124 @@
+"""Pads one dimension of the inputs to a few sizes, and cuts the results back."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._analysis.layouts import layout_of
+from .._options import Padding
+from .._replay.pacing import recording_at_once
+from .._report import CaptureError
+from .._torch.basics import flatten, unflatten
+
+
+class Padded:
+    """The first call that is padded to each shape is checked against eager.
+
+    That also shows which dimensions of the results grow with the padding.
+    """
+
+    def __init__(self, call: Any, eager: Callable[..., Any], padding: Padding) -> None:
+        self._call, self._eager, self._padding = call, eager, padding
+        self.__name__ = call.__name__
+        # For each form of padded arguments: for each result, the dimensions to cut.
+        self._cuts: dict[Any, list[list[int]]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        length, sizes = self._length_of(given), self._padding.sizes
+        if length > sizes[-1]:
+            raise CaptureError(f"{self.__name__} pads to at most {sizes[-1]}, but got {length}")
+        size = sizes[bisect.bisect_left(sizes, length)]
+        for key, value in self._padding.values.items():
+            given[key] = _pad(given[key], self._padding.dim, size, value)
+        padded = [given.pop(i) for i in range(len(args))], given
+        if length == size:
+            return self._run(*padded)
+        form = tuple(map(layout_of, flatten(padded)[0]))
+        if form not in self._cuts:
+            with self._lock:
+                return self._check(form, (args, kwargs), padded, length, size)
+        results, structure = flatten(self._run(*padded))
+        return unflatten(_cut(results, self._cuts[form], length), structure)
+
+    def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        with recording_at_once():
+            return self._call(*args, **kwargs)
+
+    def _length_of(self, given: dict[Any, Any]) -> int:
+        dim, lengths = self._padding.dim, set()
+        for key in self._padding.values:
+            tensor = given.get(key)
+            if not isinstance(tensor, Tensor) or not -tensor.dim() <= dim < tensor.dim():
+                raise CaptureError(
+                    f"{self.__name__} pads dimension {dim} of the argument {key!r}, but the call "
+                    "has no such tensor. Name a positional argument by its number."
+                )
+            lengths.add(tensor.shape[dim])
+        if len(lengths) > 1:
+            raise CaptureError(f"the padded arguments differ in length: {sorted(lengths)}")
+        return lengths.pop()
+
+    def _check(self, form: Any, plain: Any, padded: Any, length: int, size: int) -> Any:
+        results, structure = flatten(self._run(*padded))
+        if self._call.has_effects():
+            raise CaptureError(
+                f"{self.__name__} writes to a tensor or draws random numbers, so padding cannot be "
+                "checked against eager. Call eval(), or pad the inputs yourself."
+            )
+        with torch.no_grad():
+            expected = flatten(self._eager(*plain[0], **plain[1]))[0]
+        cuts = [
+            [
+                dim
+                for dim, pair in enumerate(zip(ours.shape, theirs.shape, strict=False))
+                if pair == (size, length)
+            ]
+            if isinstance(ours, Tensor) and isinstance(theirs, Tensor)
+            else []
+            for ours, theirs in zip(results, expected, strict=False)
+        ]
+        results = _cut(results, cuts, length)
+        try:
+            for ours, theirs in zip(results, expected, strict=True):
+                _assert_close(ours, theirs)
+        except (AssertionError, ValueError) as error:
+            raise CaptureError(
+                f"padding from {length} to {size} changes the results of {self.__name__}. Pad its "
+                f"mask too, or choose other fill values.\n{error}"
+            ) from None
+        self._cuts[form] = cuts
+        return unflatten(results, structure)
+
+
+def _pad(tensor: Tensor, dim: int, size: int, value: float) -> Tensor:
+    shape = list(tensor.shape)
+    shape[dim] = size - shape[dim]
+    return torch.cat([tensor, tensor.new_full(shape, value)], dim) if shape[dim] else tensor
+
+
+def _cut(results: list[Any], cuts: list[list[int]], length: int) -> list[Any]:
+    for at, dims in enumerate(cuts):
+        for dim in dims:
+            results[at] = results[at].narrow(dim, 0, length)
+        if dims:
+            results[at] = results[at].contiguous()
+    return results
+
+
+def _assert_close(ours: Any, theirs: Any) -> None:
+    if not (isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel()):
+        if not (torch.equal(ours, theirs) if isinstance(theirs, Tensor) else ours == theirs):
+            raise ValueError(f"It gives {ours!r} in place of {theirs!r}.")
+        return
+    # Longer sums round differently, by an amount that goes with the largest value.
+    tolerance = max(1e-4, 4 * torch.finfo(theirs.dtype).eps)
+    scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
