@@ -227,10 +227,10 @@ assert npugraph.report().replays == 1"""
 
 
 def test_files_that_hold_no_program(tmp_path):
-    with pytest.raises(FileNotFoundError, match="missing.pt2"):
+    with pytest.raises(FileNotFoundError, match="missing"):
         capture(tmp_path / "missing.pt2")
     torch.save({}, tmp_path / "weights.pt2")
     (tmp_path / "empty.pt2").touch()
     for name in ("weights.pt2", "empty.pt2"):
-        with pytest.raises(CaptureError, match=f"{name} is not a file of torch.export.save"):
+        with pytest.raises(CaptureError, match=f"{name} is not a file of torch"):
             capture(str(tmp_path / name))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import UserDict
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -254,6 +256,16 @@ class Penalty(Job):
         return super().loss(x, y) + slope.square().mean()
 
 
+class Recurrent(Job):
+    def __init__(self):
+        super().__init__(layers=lambda: [nn.LSTM(19, 19), nn.GRU(19, 3)])
+
+    def loss(self, x, y):
+        for layer in self.model[:3]:
+            x = layer(x)[0] if isinstance(layer, nn.RNNBase) else layer(x)
+        return F.mse_loss(x, y)
+
+
 class Frozen(Job):
     def between(self, i):
         self.model[0].requires_grad_(i not in (2, 3))
@@ -306,7 +318,7 @@ class ActorCritic(Job):
     "job",
     [
         *(Autocast, TwoBackwards, Closure, Recomputes, CustomBackward, Penalty),
-        *(Frozen, MixedWithEager),
+        *(Recurrent, Frozen, MixedWithEager),
     ],
 )
 def test_forms_of_a_step(job):
@@ -380,6 +392,12 @@ def with_hook(job):
     return job.step
 
 
+def with_hook_on_the_accumulator(job):
+    job.node = torch.autograd.graph.get_gradient_edge(job.model[0].weight).node
+    job.node.register_hook(lambda *_: None)
+    return job.step
+
+
 def with_branch(job):
     return lambda x, y: job.step(x, y) if job.loss(x, y).isfinite() else None
 
@@ -403,6 +421,7 @@ def with_log(job):
     ("make", "message"),
     [
         (with_hook, "gradient hook"),
+        (with_hook_on_the_accumulator, "gradient hook"),
         (with_branch, r"depends on a tensor's values at .*test_step.py:\d+"),
         (with_scheduler, "scheduler between the steps"),
         (with_checkpointed_dropout, "checkpointing or dropout"),
@@ -426,17 +445,32 @@ def test_a_hook_that_comes_later_is_noticed():
     with_hook(job)
     with pytest.raises(CaptureError, match="gradient hook"):
         step(*job.batch())
+    with pytest.raises(CaptureError, match="as a plain dict"):
+        step(UserDict(), None)
     with pytest.raises(CaptureError, match="requires a gradient"):
         step(*(tensor.requires_grad_() for tensor in job.batch()))
 
 
-def test_ddp_is_refused():
+class Doubled(nn.Sequential):
+    def forward(self, x):
+        return self[0](x) * 2
+
+
+def test_ddp_is_refused_and_works_with_the_backend():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         job = Job()
-        job.model = nn.parallel.DistributedDataParallel(job.model)
+        job.model = nn.parallel.DistributedDataParallel(Doubled(job.model))
         with pytest.raises(CaptureError, match="DistributedDataParallel"):
             capture_step(job.step, *job.batch())
+        exchanges, model = [], job.model
+        model.register_comm_hook(
+            None, lambda _, bucket: exchanges.append(1) or allreduce_hook(None, bucket)
+        )
+        job.model = torch.compile(model, backend="npugraph")
+        for _ in range(3):
+            job.step(*job.batch())
+        assert len(exchanges) == 3 and report().replays == 4
     finally:
         torch.distributed.destroy_process_group()

@@ -150,6 +150,10 @@ class Piece:
     def run(self, args: list[Any]) -> Sequence[Any]:
         return self._generated(args)
 
+    def prepare(self) -> None:
+        """Generate the code of `run` now, so that no call waits for it."""
+        _ = self._generated
+
     @cached_property
     def _generated(self) -> Boxed:
         graph, attributes = fx.Graph(), {}

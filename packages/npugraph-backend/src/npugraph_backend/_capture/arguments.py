@@ -15,7 +15,8 @@ from torch import Tensor
 from .._report import CaptureError
 from .._torch.basics import flatten, unflatten
 
-_CONSTANTS = (bool, float, str, type(None), torch.dtype, torch.device, type)
+_CONSTANTS = {bool, float, str, type(None), torch.dtype, torch.device}
+_LEAVES = {Tensor, int, torch.SymInt}
 # In the description of a cache: a tensor or an integer, which the flat list has.
 _LEAF = ("leaf",)
 
@@ -59,17 +60,20 @@ def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 
 def _form_of(value: Any, leaves: list[Any], classes: tuple[type, ...]) -> Any:
-    if isinstance(value, _CONSTANTS):
+    kind = type(value)
+    if kind in _CONSTANTS:
         return value
-    if isinstance(value, Tensor | int | torch.SymInt):
+    if kind in _LEAVES or isinstance(value, Tensor):
         leaves.append(value)
         return _LEAF
-    if type(value) in (list, tuple):
-        return type(value), *(_form_of(item, leaves, classes) for item in value)
-    if isinstance(value, classes) or type(value) is dict:
-        items = value if type(value) is dict else vars(value)
-        return type(value), *((key, _form_of(item, leaves, classes)) for key, item in items.items())
-    raise CaptureError(f"a cache holds a {type(value).__name__}, which cannot be captured")
+    if kind is list or kind is tuple:
+        return kind, *[_form_of(item, leaves, classes) for item in value]
+    if kind is dict or isinstance(value, classes):
+        items = (value if kind is dict else vars(value)).items()
+        return kind, *[(key, _form_of(item, leaves, classes)) for key, item in items]
+    if isinstance(value, type):
+        return value
+    raise CaptureError(f"a cache holds a {kind.__name__}, which cannot be captured")
 
 
 def _build(form: Any, leaves: Iterator[Any], old: Any = None) -> Any:

@@ -135,6 +135,8 @@ class _Captured:
         given = take_apart(args, kwargs)
         if self._examples:
             self._examples.check(given, args, kwargs)
+        if last and (outputs := last.replay(self._traces.key_of(given), given)) is not None:
+            return last.finish(outputs, given.caches)
         self._last = last = self._traces.find(given, args, kwargs)
         return last.run(given)
 

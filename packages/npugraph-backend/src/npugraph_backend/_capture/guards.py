@@ -146,6 +146,17 @@ class Items(Guard):
         self.owner[:] = value
 
 
+class Members(Guard):
+    """The members of a set."""
+
+    def read(self) -> Any:
+        return frozenset(self.owner)
+
+    def write(self, value: Any) -> None:
+        self.owner.clear()
+        self.owner.update(value)
+
+
 class Class(Guard):
     def read(self) -> Any:
         return type(self.owner)
@@ -163,6 +174,9 @@ class Computed(Guard):
     def write(self, value: Any) -> None:
         if self.key:
             self.key(value)
+
+
+_COLLECTIONS = (Keys, Items, Members)
 
 
 class Guards:
@@ -203,7 +217,7 @@ class Guards:
                 tables["attributes"].append((owner, guard.key, value))
             elif isinstance(guard, Class):
                 tables["classes"].append((owner, None, value))
-            elif isinstance(guard, Names) or (isinstance(guard, Keys | Items) and not value):
+            elif isinstance(guard, Names) or (isinstance(guard, _COLLECTIONS) and not value):
                 tables["sizes"].append((owner, None, len(value)))
             elif isinstance(guard, Keys | Items):
                 tables["sequences"].append((owner, None, value))

@@ -24,7 +24,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._torch.basics import MODULE_INTERNALS
-from .guards import ABSENT, Attribute, Class, Computed, Entry, Guard, Items, Keys, Names
+from .guards import ABSENT, Attribute, Class, Computed, Entry, Guard, Items, Keys, Members, Names
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, CodeType, FrameType}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
@@ -210,6 +210,8 @@ class State:
                 self._add(Computed(partial(tuple, value), None, label))
         elif issubclass(kind, list):
             self._add(Items(value, None, label))
+        elif issubclass(kind, set):
+            self._add(Members(value, None, label))
         elif accessors := _accessors(value):
             self._add(Computed(*accessors, label))
         elif issubclass(kind, weakref.ref):
@@ -240,8 +242,6 @@ def behind(values: list[Any], names: set[str]) -> list[Any]:
 def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any] | None] | None:
     """How to read the state of an object that is written in C, and how to put it back."""
     kind, numpy = type(value), sys.modules.get("numpy")
-    if issubclass(kind, set):
-        return partial(frozenset, value), lambda old: (value.clear(), value.update(old))
     if issubclass(kind, deque | bytearray):
         return partial(tuple, value), lambda old: (value.clear(), value.extend(old))
     if kind is ContextVar:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,13 @@ class Trace:
     def inputs(self, given: Arguments) -> list[Any]:
         return [*(given.leaves[i] for i in self.positions), *self.state]
 
+    def replay(self, key: Hashable, given: Arguments) -> Sequence[Any] | None:
+        """A short cut: a recording checks all sizes, and has only those that fitted before."""
+        runner = self.graph.whole
+        if runner and key == self.key and self.guards.check():
+            return runner.replay(self.inputs(given))
+        return None
+
     def run(self, given: Arguments) -> Any:
         outputs = self.graph(self.inputs(given))
         self.guards.speed_up()
@@ -96,7 +103,7 @@ class Traces:
         return Trace(traced, key, given, stats)
 
     def find(self, given: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key = (ambient_modes(), given.structure, *self._kinds_of(given))
+        key = self.key_of(given)
         with self._lock:
             for known in self._traces:
                 if known.fits(key, given) and known.state_fits():
@@ -107,8 +114,13 @@ class Traces:
                     raise CaptureError(
                         f"cannot capture {self.name}: {path[min(i, len(path) - 1)]}, a "
                         f"{type(leaf).__name__}, is neither a plain dense tensor nor a constant"
+                        + ". Pass it as a plain dict."
+                        * isinstance(leaf, Mapping)
                     )
             return self._trace(key, given)
+
+    def key_of(self, given: Arguments) -> Hashable:
+        return ambient_modes(), given.structure, *self._kinds_of(given)
 
     def _kinds_of(self, given: Arguments) -> list[Hashable]:
         """What a trace fixes of each leaf."""

@@ -76,7 +76,7 @@ class TrainingInputs(FakeInputs):
         if is_new and tensor.requires_grad:
             if not tensor.is_leaf:
                 raise CaptureError("it uses a result that was computed with gradients outside it")
-            if any(getattr(tensor, name) for name in training.TENSOR_HOOKS):
+            if training.has_gradient_hooks(tensor):
                 raise CaptureError("a parameter has a gradient hook, which a replay would not call")
             fake.grad = None
         return fake
@@ -103,6 +103,9 @@ class TrainingInputs(FakeInputs):
             # Recomputation may reach parameters that the forward has used without gradients.
             for tensor in [one for one in self.used.values() if one.requires_grad]:
                 self._gradient_of(tensor)
+        if func is torch.lstm:
+            with training.without_onednn():
+                return super().call(func, args, kwargs)
         return super().call(func, args, kwargs)
 
     def _gradient_of(self, param: Tensor) -> Tensor | None:

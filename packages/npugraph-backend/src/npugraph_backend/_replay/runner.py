@@ -58,6 +58,8 @@ class Runner:
             and work.piece is not None
             and not (work.addresses_storage or work.piece.acts_beyond_its_tensors())
         )
+        if self._can_pause and work.piece:
+            work.piece.prepare()
         self.engine = driver.name
         self.reset()
         stats.runners.add(self)
@@ -84,12 +86,26 @@ class Runner:
         self._stats.replays += 1
         return outputs
 
+    def replay(self, args: list[Any]) -> Sequence[Any] | None:
+        """None, with nothing done, unless a call with just such inputs has been recorded."""
+        if self._work.lengths:
+            return None
+        outputs = self.replay_last(args)
+        if outputs is None:
+            with plain_execution():
+                return self._replay(self._key_of(args), args)
+        self._stats.replays += 1
+        return outputs
+
+    def _key_of(self, args: list[Any]) -> Hashable:
+        return tuple(layout_of(arg) for i, arg in enumerate(args) if i not in self._unkeyed)
+
     def _run_slow_path(self, args: list[Any]) -> Sequence[Any]:
         self._stats.register()
         if self._stats.options.trees and (tree := self._in_trees(args)):
             self._stats.replays += 1
             return tree(args)
-        key = tuple(layout_of(arg) for i, arg in enumerate(args) if i not in self._unkeyed)
+        key = self._key_of(args)
         outputs = self._replay(key, args)
         if outputs is None and key not in self._failed and len(self._failed) < _MOST_TRIES:
             if self._records_in_steps(key):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import optimizer as optimizers
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .basics import TorchDispatchMode
 
@@ -21,6 +22,19 @@ GLOBAL_STEP_HOOKS: tuple[dict[int, Any], ...] = (
     optimizers._global_optimizer_post_hooks,
 )
 _patching = threading.RLock()
+
+
+def _idle(*_: Any) -> None:
+    return None
+
+
+def has_gradient_hooks(param: Tensor) -> bool:
+    """Also on the node that accumulates its gradient, where only adding a hook shows the others."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    with node.register_hook(_idle) as after, node.register_prehook(_idle) as before:
+        on_node = any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+    return on_node or any(getattr(param, name) for name in TENSOR_HOOKS)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -83,6 +97,17 @@ def around_backward(
             yield
         finally:
             torch.autograd._engine_run_backward = original
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """Its LSTM keeps what the backward needs only in grad mode, and a replay is not in that."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 def count_steps(steps: list[Tensor]) -> None:

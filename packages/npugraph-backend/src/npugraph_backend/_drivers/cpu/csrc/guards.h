@@ -82,7 +82,8 @@ class GuardCheck {
   }
 
   static Py_ssize_t size_of(PyObject* owner) {
-    return PyDict_Check(owner) ? PyDict_GET_SIZE(owner) : PyList_GET_SIZE(owner);
+    if (PyDict_Check(owner)) return PyDict_GET_SIZE(owner);
+    return PyList_Check(owner) ? PyList_GET_SIZE(owner) : PySet_GET_SIZE(owner);
   }
 
   // Whether a list's items, or a dict's keys, are those of the tuple.
