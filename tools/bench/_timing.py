@@ -13,13 +13,17 @@ import torch
 Contenders = Mapping[str, Callable[[], Any]]
 
 
-def race(title: str, contenders: Contenders, device: str = "cpu", rounds: int = 15) -> None:
+def race(
+    title: str, contenders: Contenders, device: str = "cpu", rounds: int = 15
+) -> dict[str, float]:
     """Check each contender against "eager", then print its speed-up: the median over the rounds."""
     # One thread's CPU time leaves out what other programs do to the machine.
     alone = device == "cpu" and torch.get_num_threads() == 1
-    clock = time.thread_time if alone else time.perf_counter
+    clock = time.process_time if alone else time.perf_counter
 
     def seconds(call: Callable[[], Any], count: int) -> float:
+        if device == "cpu" and not alone:
+            time.sleep(0.1)  # Until the threads of the previous contender have stopped spinning.
         call()
         if device != "cpu":
             torch.accelerator.synchronize()
@@ -30,14 +34,18 @@ def race(title: str, contenders: Contenders, device: str = "cpu", rounds: int = 
             torch.accelerator.synchronize()
         return (clock() - start) / count
 
-    expected, counts = contenders["eager"](), {}
+    results, counts = {}, {}
     for name, call in contenders.items():
+        # Each has made as many calls when it is checked, since a call may train a model.
         seconds(call, 3)
-        result = torch.from_numpy(found) if isinstance(found := call(), np.ndarray) else found
-        torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3, msg=f"{name} is wrong")
+        results[name] = torch.from_numpy(x) if isinstance(x := call(), np.ndarray) else x
+        torch.testing.assert_close(
+            results[name], results["eager"], rtol=1e-3, atol=1e-3, msg=f"{name} is wrong"
+        )
         counts[name] = max(1, int(0.02 / seconds(call, 3)))
     times = [{n: seconds(call, counts[n]) for n, call in contenders.items()} for _ in range(rounds)]
     cells = [f"eager {statistics.median(t['eager'] for t in times) * 1e6:,.0f} us"]
-    for name in list(contenders)[1:]:
-        cells.append(f"{name} {statistics.median(t['eager'] / t[name] for t in times):.2f}x")
+    gains = {n: statistics.median(t["eager"] / t[n] for t in times) for n in list(contenders)[1:]}
+    cells += [f"{name} {gain:.2f}x" for name, gain in gains.items()]
     print(f"{title}: {', '.join(cells)}", flush=True)
+    return gains
