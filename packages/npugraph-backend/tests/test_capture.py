@@ -159,3 +159,13 @@ def test_torch_modules(make, shape):
     for x in torch.randn(3, *shape):
         assert_close(captured(x), model(x))
     assert report().replays == 2
+
+
+@pytest.mark.parametrize("name", ["fast", "forward"])
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.forward])
+def test_the_result_can_be_stored_in_its_own_module(name, part):
+    model, x = nn.Linear(2, 2), torch.randn(2)
+    expected = model(x)
+    setattr(model, name, capture(part(model), x))
+    assert_close([getattr(model.eval(), name)(x) for _ in range(3)], [expected] * 3)
+    assert list(model.state_dict()) == ["weight", "bias"] and report().replays == 2

@@ -42,9 +42,9 @@ def capture(
     tensors. With the option `dynamic` they may differ, and examples may be left out. Results have
     no gradient. Tracing touches no tensor; the first call records.
 
-    When Python state that the function read has changed, the next call traces again. For a module,
-    the result is a module that can take its place. An `ExportedProgram`, or the path of a `.pt2`
-    file, is not traced, and takes the shapes that it was exported for.
+    When Python state that the function read has changed, the next call traces again. With
+    `dynamic`, a module gives a module that can take its place. An `ExportedProgram`, or the path of
+    a `.pt2` file, is not traced, and takes the shapes that it was exported for.
 
     Raises `CaptureError` if the function's control flow depends on a tensor's values, or if it has
     an effect that a replay could not repeat.
@@ -64,7 +64,9 @@ def capture(
         from .padding import Padded
 
         call = Padded(call, eager, settings.pad)
-    if isinstance(fn_or_module, nn.Module) and not isinstance(fn_or_module, torch.jit.ScriptModule):
+    # Otherwise it is no module, so that to store it in one adds nothing to that one's state_dict.
+    is_module = isinstance(fn_or_module, nn.Module)
+    if settings.dynamic and is_module and not isinstance(fn_or_module, torch.jit.ScriptModule):
         return stand_in(fn_or_module, call.__call__)
     return call
 
@@ -117,6 +119,7 @@ class _Captured:
     ) -> None:
         self._traces = Traces(function, options)
         self.__name__ = self._traces.name
+        self._forward = function.forward if isinstance(function, nn.Module) else None
         self._examples = None if options.dynamic else _Examples(self.__name__, args, kwargs)
         self._last: Trace | None = None
         if args or kwargs or not options.dynamic:
@@ -137,6 +140,8 @@ class _Captured:
             self._examples.check(given, args, kwargs)
         if last and (outputs := last.replay(self._traces.key_of(given), given)) is not None:
             return last.finish(outputs, given.caches)
+        if self._forward and getattr(self._traces.function, "forward", None) is self:
+            self._traces.function = self._forward  # To trace the module would come back here.
         self._last = last = self._traces.find(given, args, kwargs)
         return last.run(given)
 

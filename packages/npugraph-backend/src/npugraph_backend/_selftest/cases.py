@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._capture.captured import capture
+from .._capture.step import capture_step
 from .._npugraphify import npugraphify
 from .._replay.registry import mark_step_begin, report
 
@@ -243,6 +244,32 @@ def training_with_dropout(b: Context) -> None:
         torch.testing.assert_close((gradient * v).sum(), total, rtol=1e-2, atol=1e-2)
         totals.add(total.item())
     require(len(totals) == CALLS, "two steps dropped the same elements")
+
+
+@case
+def whole_training_step(b: Context) -> None:
+    def train(model: nn.Module, wrap: Callable[..., Any]) -> Any:
+        optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20)
+
+        def step(x: Tensor) -> Tensor:
+            optimizer.zero_grad()
+            loss = model(x).sin().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return loss.detach()
+
+        run, losses = wrap(step), []
+        for x in batches:
+            losses.append(run(x))
+            scheduler.step()
+        return losses, model.state_dict(), optimizer.state_dict()["state"]
+
+    batches = [b.rand(4, 8) for _ in range(CALLS + 1)]
+    ours, eager = b.with_copy(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)))
+    recorded = train(ours, lambda step: b.keep(capture_step(step, batches[0], options=b.options)))
+    same(recorded, train(eager, lambda step: step))
 
 
 @case
