@@ -337,8 +337,8 @@ def test_only_the_variable_is_renamed():
 def test_one_wrong_element_among_many_is_found(wrong):
     want = {"output 0": torch.ones(10**6)}
     got = {"output 0": want["output 0"].index_fill(0, torch.tensor(7), wrong)}
-    assert difference(want, got, 32, lambda: want, dtypes=True)
-    assert difference(got, got, 32, lambda: got, dtypes=True) is None
+    assert difference(want, got, 32, lambda _: want, dtypes=True)
+    assert difference(got, got, 32, lambda _: got, dtypes=True) is None
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -354,3 +354,22 @@ def test_the_chosen_calls_stand_for_all_of_their_mode(calls):
     for mode in (False, True):
         whole = sum(weight for other, _, weight in calls if other == mode)
         assert sum(s.weight for s in chosen if s.mode == mode) == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "passes"),
+    [("the gradient of w", 1.05, True), ("the gradient of w", 1.3, False), ("output", 1.05, False)],
+)
+def test_only_a_gradient_may_jump_as_larger_roundings_make_it(name, factor, passes):
+    def results(value):
+        return {name: torch.tensor([value, 0.5])}
+
+    def jumps(roundings):
+        return results(1.04 if roundings >= 16 else 1 + roundings * 1e-7)
+
+    def is_smooth(roundings):
+        return results(1 + roundings * 1e-7)
+
+    assert (difference(results(1.0), results(factor), 32, jumps, dtypes=True) is None) == passes
+    assert difference(results(1.0), results(factor), 32, is_smooth, dtypes=True)
+    assert difference(results(1.0), results(factor), 16, jumps, dtypes=True)

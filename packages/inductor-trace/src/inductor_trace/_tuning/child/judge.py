@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,6 +14,10 @@ _TOLERANCE = {16: 3e-2, 32: 1e-4, 64: 1e-9}
 _TIMES_NOISE = 10
 # Where rounding alone moves an output by more than this, a comparison says nothing.
 _MOST_NOISE = 0.05
+# A gradient jumps when rounding switches a ReLU or a maximum, and one rounding may switch none. So
+# up to this error it is also held against several roundings, which switch more.
+_LARGEST_JUMP = 0.2
+_MORE_ROUNDINGS = (4, 16, 64)
 
 
 class UnsureError(Exception):
@@ -20,14 +25,19 @@ class UnsureError(Exception):
 
 
 def difference(
-    expected: Results, actual: Results, bits: int, jittered: Callable[[], Results], dtypes: bool
+    expected: Results, actual: Results, bits: int, jittered: Callable[[int], Results], dtypes: bool
 ) -> str | None:
     """The first result that differs, in words.
 
-    `jittered` gives eager's results with weights that are off by a rounding. Deep models amplify
-    that, and a candidate may differ by some times as much.
+    `jittered` gives eager's results with weights that are off by so many roundings. Deep models
+    amplify that, and a candidate may differ by some times as much.
     """
-    noise: Results | None = None
+    noise = functools.cache(jittered)
+
+    def moved_by(roundings: int, name: str) -> float:
+        want, other = expected[name], noise(roundings).get(name)
+        return _error(want, other) if other is not None and other.shape == want.shape else 0
+
     for name in _comparable(expected, actual):
         want = expected[name]
         # Compiled graphs give zeros where eager gives no gradient.
@@ -39,12 +49,11 @@ def difference(
         error = _error(want, got)
         if error <= (_TOLERANCE[bits] if want.is_floating_point() or want.is_complex() else 0):
             continue
-        noise = jittered() if noise is None else noise
-        other = noise.get(name)
-        moved = _error(want, other) if other is not None and other.shape == want.shape else 0
-        if not error <= _TIMES_NOISE * moved:
+        is_gradient = name.startswith("the gradient")
+        more = _MORE_ROUNDINGS if is_gradient and bits > 16 and error <= _LARGEST_JUMP else ()
+        if not any(error <= _TIMES_NOISE * moved_by(n, name) for n in (1, *more)):
             return f"{name} differs from eager by {error:.2g} of its size"
-        if moved > _MOST_NOISE and not name.startswith("the gradient"):
+        if not is_gradient and (moved := moved_by(1, name)) > _MOST_NOISE:
             raise UnsureError(f"rounding alone changes {name} by {moved:.2g} of its size")
     extra = (name for name, value in actual.items() if name not in expected and value.any())
     is_generated = any(name.startswith(FED) for name in expected)

@@ -112,11 +112,11 @@ class Trial:
                 return replace(self._candidate, problem=f"cannot be checked: {error}")
         return replace(self._candidate, correct=True)
 
-    def _jittered(self, sample: Sample, bits: int) -> Results:
-        job, generator = jobs.load(self._path), torch.Generator().manual_seed(1)
+    def _jittered(self, sample: Sample, bits: int, roundings: int) -> Results:
+        job, generator = jobs.load(self._path), torch.Generator().manual_seed(roundings)
         for weight in job.model.parameters():
             if weight.is_floating_point():
-                noise = torch.randn(weight.shape, generator=generator) * _ROUNDING[bits]
+                noise = torch.randn(weight.shape, generator=generator) * _ROUNDING[bits] * roundings
                 weight.data = weight.data + weight.data * noise.to(weight)
         return Runner(job).results(sample)
 
@@ -136,7 +136,7 @@ def _draws(eager: Runner, sample: Sample) -> bool:
         return False
     one, other = eager.results(sample, seed=1), eager.results(sample, seed=2)
     return (
-        difference(one, other, 64, lambda: eager.results(sample, seed=1), dtypes=True) is not None
+        difference(one, other, 64, lambda _: eager.results(sample, seed=1), dtypes=True) is not None
     )
 
 
