@@ -16,7 +16,7 @@ Contenders = Mapping[str, Callable[[], Any]]
 def race(
     title: str, contenders: Contenders, device: str = "cpu", rounds: int = 15
 ) -> dict[str, float]:
-    """Check each contender against "eager", then print its speed-up: the median over the rounds."""
+    """Check each contender against "eager", then print its speed-up over that."""
     # One thread's CPU time leaves out what other programs do to the machine.
     alone = device == "cpu" and torch.get_num_threads() == 1
     clock = time.process_time if alone else time.perf_counter
@@ -46,6 +46,9 @@ def race(
     times = [{n: seconds(call, counts[n]) for n, call in contenders.items()} for _ in range(rounds)]
     cells = [f"eager {statistics.median(t['eager'] for t in times) * 1e6:,.0f} us"]
     gains = {n: statistics.median(t["eager"] / t[n] for t in times) for n in list(contenders)[1:]}
+    if device == "cpu" and not alone:
+        # When the host takes a core away, all threads wait for it, which spoils most rounds.
+        gains = {n: min(t["eager"] for t in times) / min(t[n] for t in times) for n in gains}
     cells += [f"{name} {gain:.2f}x" for name, gain in gains.items()]
     print(f"{title}: {', '.join(cells)}", flush=True)
     return gains

@@ -4,7 +4,7 @@ Usage: python -m tools.bench.npugraph [PART ...] [--models mlp,lstm] [--threads 
 
 The parts are inference, training, first-result, large, encode, decoding, from-file and build; the
 default is all. Rounds of the contenders are interleaved, and each figure is the median over the
-rounds of its ratio to eager.
+rounds of its ratio to eager. On several threads it is the ratio of the fastest rounds.
 """
 
 from __future__ import annotations
