@@ -1,6 +1,7 @@
 import gc
 import json
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -89,6 +90,25 @@ def test_the_peak_is_the_allocators_and_each_tensor_has_its_line_and_role(tmp_pa
     shown = json.loads(cli("show", tmp_path / "trace", "--json").stdout)["memory"]
     sizes = [line["bytes"] for line in shown["lines"]]
     assert (shown["peak_bytes"], sizes) == (memory.peak_bytes, sorted(sizes, reverse=True))
+
+
+def test_threads_that_build_kernels_are_not_the_programs(tmp_path):
+    (script := tmp_path / "job.py").write_text(JOB)
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    words = "-q", "-o", tmp_path / "trace", "--profile", "--memory", script, "compiled", 8
+    assert cli("run", *words, env=env).returncode == 0
+    assert inductor_trace.load(tmp_path / "trace").gaps == ()
+
+
+def test_eager_calls_are_found_while_memory_is_followed(traced):
+    class Slow(nn.Module):
+        def forward(self, x):
+            time.sleep(0.06)
+            return x + 1
+
+    model = Slow()
+    trace = traced(lambda: [model(torch.ones(1)) for _ in range(12)], profile=True, memory=True)
+    assert trace.run_time.steps is not None
 
 
 def test_diff_and_check_name_the_lines_that_grew(tmp_path):

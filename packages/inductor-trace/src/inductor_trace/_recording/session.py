@@ -64,6 +64,7 @@ class Session:
         `on_compiling` is told when a thread begins to compile, and when it has ended.
         """
         self._on_compiling = on_compiling
+        self._compiling_thread: int | None = None
         self.options = options
         self._folder, self._torch_version, self._rank_and_size = (
             folder,
@@ -137,9 +138,11 @@ class Session:
             clock.end(RECORDING, time.time())
 
     def begin_span(self, name: str, frame_id: str | None, now: float) -> None:
-        # Dynamo can start on another frame in the middle of a compile.
-        if self.activity is None:
+        # The threads that build a compile's kernels have spans too, and start no compile.
+        if self.activity is None and self._compiling_thread is None:
+            self._compiling_thread = threading.get_ident()
             self._on_compiling(True)
+        # Dynamo can start on another frame in the middle of a compile.
         if self.activity is None or (name == "dynamo" and self.activity.clock.running):
             with self._lock:
                 context = self._compiles.for_span(name, frame_id, now)
@@ -156,7 +159,8 @@ class Session:
             try:
                 self._end_activity(activity)
             finally:
-                if self.activity is None:
+                if self.activity is None and self._compiling_thread == threading.get_ident():
+                    self._compiling_thread = None
                     self._on_compiling(False)
 
     def save_compile(self, context: Context) -> None:

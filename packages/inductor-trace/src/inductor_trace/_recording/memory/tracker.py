@@ -131,7 +131,8 @@ class Tracker:
         self._open.append(kind)
         self._backwards += kind == "backward"
         self._note_phase()
-        frame.f_trace_lines = False
+        # On a model's call, the account of time takes this flag for a mark of its own.
+        frame.f_trace_lines = kind == "model"
         return self._on_return
 
     def _on_line(self, frame: FrameType, event: str, _argument: Any) -> _Tracer | None:
