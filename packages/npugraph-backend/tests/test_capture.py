@@ -1,4 +1,6 @@
+import gc
 import inspect
+import time
 
 import pytest
 import torch
@@ -169,3 +171,13 @@ def test_the_result_can_be_stored_in_its_own_module(name, part):
     setattr(model, name, capture(part(model), x))
     assert_close([getattr(model.eval(), name)(x) for _ in range(3)], [expected] * 3)
     assert list(model.state_dict()) == ["weight", "bias"] and report().replays == 2
+
+
+def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
+    times = []
+    gc.callbacks.append(lambda *_: times.append(time.perf_counter()))
+    try:
+        captured = capture(lambda x: x + len([*map(list, [()] * 5000)]), torch.ones(1))
+    finally:
+        gc.callbacks.pop()
+    assert captured(torch.ones(1)).item() == 5001 and gc.isenabled()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import datetime
+import gc
 import io
 import os
 import sys
@@ -71,8 +72,17 @@ class Reads:
                 if isinstance(plain.__globals__.get(name), nn.Module):
                     self.state.read_entry(plain.__globals__, name)
 
-    def following(self) -> AbstractContextManager[None]:
-        return _tracer(self._on_call)
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """The garbage collector waits, since its callbacks and finalizers would be followed too."""
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            with _tracer(self._on_call):
+                yield
+        finally:
+            if collects:
+                gc.enable()
 
     def paused(self) -> AbstractContextManager[None]:
         return _tracer(None)
