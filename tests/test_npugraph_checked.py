@@ -8,7 +8,6 @@ PARTLY_RECORDED = {
     "dynamic.sizes_from_data",
     "non_tensors.item",
     "special.cond",
-    "special.mutating_custom_operator",
     "special.order_of_effects",
 }
 
