@@ -254,7 +254,7 @@ def whole_training_step(b: Context) -> None:
 
         def step(x: Tensor) -> Tensor:
             optimizer.zero_grad()
-            loss = model(x).sin().mean()
+            loss: Tensor = model(x).sin().mean()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
