@@ -171,6 +171,24 @@ def test_a_difference_within_the_noise_is_no_change_and_no_pass(version, tmp_pat
         inductor_trace.check(busy, against=base, time_threshold=10)
 
 
+def test_work_that_moves_between_graphs_is_no_change_in_time(version, tmp_path):
+    def slow_down(times):
+        times.update(spread=[1, 1], calls=[[n, 1e6 * us, *c] for n, us, *c in times["calls"]])
+
+    def judged(before, after):
+        found = json.loads(cli("diff", before, after, "--time-threshold", 10, "--json").stdout)
+        (time,) = found["times"]
+        return time["caveat"], [c["how"] for c in found["changes"] if c["subject"] == "time"]
+
+    whole = edited(version("base"), tmp_path / "whole", "times.json", slow_down)
+    assert judged(whole, version("break")) == ("work has moved to another graph", [])
+    assert judged(version("break"), whole) == ("work has moved here from another graph", [])
+    for name in ("activation", "recompile"):
+        assert judged(version(name), whole) == (None, ["slower"])
+    with pytest.warns(UserWarning, match="moved here from another graph.*--step-threshold"):
+        inductor_trace.check(whole, against=version("break"), time_threshold=10)
+
+
 def test_of_alike_graphs_those_that_ran_most_are_compared(traced, tmp_path):
     def run(sizes):
         compiled = torch.compile(lambda x: x @ x.T, dynamic=False)

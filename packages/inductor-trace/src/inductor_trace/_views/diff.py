@@ -72,7 +72,8 @@ def both_times(time: GraphTime) -> str:
 
 
 def time_change(time: GraphTime) -> str:
-    return f"{time.percent:+.0f}%" + ", within noise" * time.within_noise
+    remark = time.caveat or "within noise" * time.within_noise
+    return ", ".join(filter(None, [f"{time.percent:+.0f}%", remark]))
 
 
 def measure_row(measure: Measure) -> tuple[str, str, str]:

@@ -35,6 +35,12 @@ class GraphSide:
         return signatures.node_hashes(self.graph)
 
     @cached_property
+    def work(self) -> Counter[Hashable]:
+        """Its operators, each with the text of its line."""
+        nodes = (node for node in self.graph.nodes if node.origins and not is_view(node.op))
+        return Counter((self.graph.kind, node.op, code_of(self.lines([node]))) for node in nodes)
+
+    @cached_property
     def _loops(self) -> Counter[int]:
         calls = self.graph.calls
         return Counter(calls[s.call].code_line for s in self.graph.steps if s.call is not None)

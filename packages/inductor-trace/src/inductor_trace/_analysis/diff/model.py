@@ -86,6 +86,8 @@ class GraphTime(Struct, frozen=True):
     after_range_us: tuple[float, float] | None = None
     within_noise: bool = False
     """The two ranges overlap."""
+    caveat: str | None = None
+    """Why the two say nothing about the program."""
 
     @property
     def percent(self) -> float:
@@ -145,7 +147,7 @@ class Diff(Struct, frozen=True):
     untimed: tuple[str, ...] = ()
     """What a threshold could not be applied to."""
     noisy: tuple[str, ...] = ()
-    """What is past its threshold, but within its noise."""
+    """What is past its threshold, but within its noise or not the same work."""
     measures: tuple[Measure, ...] = ()
 
     @property

@@ -38,7 +38,7 @@ def compare(before: Side, after: Side, thresholds: Thresholds) -> Diff:
         *(_whole_graph(item, "added") for item in new),
         *(change for both in pairs for change in graphs.changes(*both)),
     ]
-    times = [time for both in pairs if (time := graphs.time(*both))]
+    times = list(_times(pairs, gone, new))
     sides = (("The first", before.trace), ("The second", after.trace))
     notes = [
         f"{name} trace lacks {gap.part}: {gap.reason}"
@@ -55,8 +55,8 @@ def compare(before: Side, after: Side, thresholds: Thresholds) -> Diff:
         if not times and pairs:
             raise TraceError("a time threshold needs two traces that were recorded with --profile")
         moved = [time for time in times if abs(time.percent) > time_threshold]
-        changes += [_time(time) for time in moved if not time.within_noise]
-        noisy = [noise(time.graph, time.percent) for time in moved if time.within_noise]
+        changes += [_time(time) for time in moved if not _doubt(time)]
+        noisy = list(filter(None, map(_doubt, moved)))
         untimed = [
             f"{other.graph.id} was timed in only one of the traces"
             for one, other in pairs
@@ -114,6 +114,33 @@ def _pair_graphs(before: Side, after: Side) -> Pairing[GraphSide]:
     return Pairing(sorted(pairs, key=lambda both: order[both[1].graph.id]), old, new)
 
 
+def _times(
+    pairs: Sequence[tuple[GraphSide, GraphSide]],
+    gone: Sequence[GraphSide],
+    new: Sequence[GraphSide],
+) -> Iterator[GraphTime]:
+    """A graph break that comes, goes or moves makes a graph quicker or slower, but not the run."""
+    timed = [(one, other, time) for one, other in pairs if (time := graphs.time(one, other))]
+    if not timed:
+        return
+    lost = set().union(*(item.work for item in gone), *(a.work - b.work for a, b in pairs))
+    gained = set().union(*(item.work for item in new), *(b.work - a.work for a, b in pairs))
+    for one, other, time in timed:
+        if not gained.isdisjoint(one.work - other.work):
+            yield replace(time, caveat="work has moved to another graph")
+        elif not lost.isdisjoint(other.work - one.work):
+            yield replace(time, caveat="work has moved here from another graph")
+        else:
+            yield time
+
+
+def _doubt(time: GraphTime) -> str | None:
+    if time.caveat:
+        change = f"{time.graph} differs by {time.percent:+.0f}%"
+        return f"{change}, but {time.caveat}; compare the steps with --step-threshold"
+    return noise(time.graph, time.percent) if time.within_noise else None
+
+
 def _events(
     subject: Subject, before: Side, after: Side, old: Sequence[Event], new: Sequence[Event]
 ) -> Iterator[Change]:
@@ -165,7 +192,7 @@ def _whole_graph(item: GraphSide, how: How) -> Change:
     compile = side.compile_of(graph)
     lines = side.lines_of_calls(graph.calls)[:3] or side.lines(compile.file, compile.line)
     kernels = tuple(call.kernel for call in graph.calls)
-    detail = f"{counted(len(kernels), 'call')} of {compile.function or graph.id}"
+    detail = f"{counted(len(kernels), 'kernel call')} for {compile.function or graph.id}"
     change = Change(subject="graph", how=how, detail=detail, graph=graph.id)
     if how == "added":
         return replace(change, after=kernels, lines_after=lines)
