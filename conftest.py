@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,24 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def peak_memory():
+    """The peak of Python's allocations in a function, as the lower of two calls.
+
+    Any call may be the one in which Python renews its table of interned strings, of 8 MB.
+    """
+
+    def once(function):
+        tracemalloc.start()
+        try:
+            function()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return lambda function: min(once(function), once(function))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

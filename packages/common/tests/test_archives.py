@@ -1,5 +1,4 @@
 import json
-import tracemalloc
 import zipfile
 
 import pytest
@@ -14,15 +13,6 @@ def zip_of(tmp_path, members, method=zipfile.ZIP_DEFLATED):
         for name, content in members.items():
             archive.writestr(name, content)
     return tmp_path / "a.zip"
-
-
-@pytest.fixture
-def peak_memory():
-    def measure():
-        return tracemalloc.get_traced_memory()[1]
-
-    yield measure
-    tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -43,17 +33,17 @@ def test_each_limit_is_exact(tmp_path, name, exact, message):
 
 def test_a_large_member_is_streamed(tmp_path, peak_memory):
     path = zip_of(tmp_path, {"a.json": b" " * 50_000_000})
-    tracemalloc.start()
-    check_zip(path, **LIMITS, max_json_depth=1)
-    assert peak_memory() < 10**7
+    assert peak_memory(lambda: check_zip(path, **LIMITS, max_json_depth=1)) < 10**7
 
 
 def test_members_are_counted_before_they_are_listed(tmp_path, peak_memory):
     path = zip_of(tmp_path, dict.fromkeys(map(str, range(10_000)), ""), zipfile.ZIP_STORED)
-    tracemalloc.start()
-    with pytest.raises(ArchiveError, match="100 members"):
-        check_zip(path, **LIMITS)
-    assert peak_memory() < 10**6
+
+    def refuse():
+        with pytest.raises(ArchiveError, match="100 members"):
+            check_zip(path, **LIMITS)
+
+    assert peak_memory(refuse) < 10**6
 
 
 def test_a_zip_inside_counts_as_one_member(tmp_path):

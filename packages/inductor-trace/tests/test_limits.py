@@ -4,7 +4,6 @@ import gzip
 import io
 import os
 import tarfile
-import tracemalloc
 
 import pytest
 
@@ -49,15 +48,14 @@ def archive(home, *parts, pack=gzip.compress):
     ],
     ids=["file", "whole", "name", "pax", "chain", "folders", "members", "json"],
 )
-def test_an_archive_past_a_limit_is_refused_in_little_memory(tmp_path, part, words):
+def test_an_archive_past_a_limit_is_refused_in_little_memory(tmp_path, part, words, peak_memory):
     path = archive(tmp_path, part)
-    tracemalloc.start()
-    try:
+
+    def refuse():
         with pytest.raises(TraceError, match=words):
             inductor_trace.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 3 * 10**6
-    finally:
-        tracemalloc.stop()
+
+    assert peak_memory(refuse) < 3 * 10**6
 
 
 def test_sizes_add_up_and_only_saved_inputs_may_be_large_files(tmp_path, monkeypatch):
