@@ -33,7 +33,7 @@ class DiffScreen(Screen):
         if diff.times:
             self._heading("Kernel time in one run")
         for time in diff.times:
-            self._line(f"  {time.graph}  {both_times(time)}  ", (time_change(time), "bold"))
+            self._line(f"  {time.graph}  {both_times(time)}  ", (percent_change(time), "bold"))
             self._table(
                 [
                     f"  {words.duration(item.before_us)} -> {words.duration(item.after_us)}",
@@ -71,17 +71,15 @@ def both_times(time: GraphTime) -> str:
     return " -> ".join(words.ranged(*side) for side in sides)
 
 
-def time_change(time: GraphTime) -> str:
-    remark = time.caveat or "within noise" * time.within_noise
-    return ", ".join(filter(None, [f"{time.percent:+.0f}%", remark]))
+def percent_change(figure: GraphTime | Measure) -> str:
+    remark = figure.caveat or "within noise" * figure.within_noise
+    return ", ".join(filter(None, [f"{figure.percent:+.0f}%", remark]))
 
 
 def measure_row(measure: Measure) -> tuple[str, str, str]:
     sides = (measure.before, measure.before_range), (measure.after, measure.after_range)
     both = (words.size(s[0]) if measure.subject == "memory" else words.ranged(*s) for s in sides)
-    remark = "within noise" if measure.within_noise else measure.caveat
-    change = ", ".join(filter(None, [f"{measure.percent:+.0f}%", remark]))
-    return measure.subject, " -> ".join(both), change
+    return measure.subject, " -> ".join(both), percent_change(measure)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -94,7 +92,7 @@ def render_diff(diff: Diff, before: str, after: str) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(duration=words.duration, listed=listed)
     environment.filters.update(
-        both_times=both_times, time_change=time_change, measure_row=measure_row
+        both_times=both_times, percent_change=percent_change, measure_row=measure_row
     )
     return environment.from_string((page / "diff.html").read_text("utf-8")).render(
         diff=diff,
