@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tracemalloc
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -15,10 +16,19 @@ settings.load_profile("seeded")
 
 # The suite runs on several workers already; a compile pool in each would only add start-up time.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Threads that spin while they wait would take the other workers' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """Libraries set variables for good. Dask's OMP_NUM_THREADS changes what later tests compile."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
