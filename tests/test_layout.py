@@ -22,7 +22,7 @@ PRIVATE_TORCH = {
         "_tuning/child",
     ],
     "npugraph-backend": ["_torch"],
-    "regional-inductor": ["_torch", "_transformers"],
+    "regional-inductor": ["_guards/facts.py", "_torch", "_transformers"],
 }
 MOST_ENTRIES = 16
 

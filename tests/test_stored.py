@@ -1,15 +1,17 @@
-"""Folders of format 1, as the first release wrote them. Every later release must open them whole.
+"""What released versions wrote, in each format. Every later release must open it whole.
 
-Never write them anew. For another format, add folders beside them.
+Never write these anew. For another format, add a folder beside them.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import aoti_minifier
 import inductor_trace
@@ -50,3 +52,35 @@ def test_a_minifier_folder(stored):
     assert aoti_minifier.get_args(folder)
     result = run("-m", "aoti_minifier", "run", folder)
     assert (result.returncode, "compile failure" in result.stdout) == (1, True), result.stderr
+
+
+BLOCKS = """
+import copy, torch, regional_inductor, stored_blocks
+
+torch.set_num_threads(1)
+eager = stored_blocks.make(3)
+model = regional_inductor.load(copy.deepcopy(eager), "blocks.zip")
+x = torch.randn(4, 8, requires_grad=True)
+found = []
+for net in (model, eager):
+    with torch.no_grad():
+        y = net(x.detach())
+    found.append((y, torch.autograd.grad(net(x).square().sum(), [x, *net.parameters()])))
+torch.testing.assert_close(*found)
+print(regional_inductor.report(model))
+"""
+
+
+def test_compiled_blocks(stored):
+    """They were built for x86-64-v3, and so run on any CPU with AVX2."""
+    result = subprocess.run(
+        [sys.executable, "-c", BLOCKS],
+        cwd=stored / "blocks-1",
+        env={**os.environ, "CXX": "none"},
+        capture_output=True,
+        text=True,
+    )
+    if (torch.__version__, sys.version_info[:2]) == ("2.13.0+cpu", (3, 11)):
+        assert "6 of 6 calls ran compiled" in result.stdout, result.stderr
+    else:
+        assert "ValueError: blocks.zip is for " in result.stderr

@@ -317,9 +317,10 @@ def test_a_layer_index_that_is_used_as_a_value(pair, compiles, use, count):
             return use(self.linear(x), self.layer_idx)
 
     model, eager = pair(Net(depth=12, layer=Numbered))
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings(record=True, action="always") as caught:
         assert_close(model(X), eager(X))
     assert compiles(model) == [count]
+    assert ["cannot share code" in str(w.message) for w in caught] == [True] * (count == 12)
 
 
 def test_attributes_and_buffers_that_a_block_writes(pair):
@@ -370,7 +371,7 @@ def test_fullgraph_refuses_a_graph_break(pair):
 
 def test_past_the_recompile_limit_a_block_runs_eager_and_says_why(pair):
     model, eager = pair(Net(), dynamic=False, recompile_limit=2)
-    with pytest.warns(RegionalWarning, match="limit of 2 compiles.*size mismatch"), torch.no_grad():
+    with pytest.warns(RegionalWarning, match="limit of 2 compiles.*has size"), torch.no_grad():
         for rows in (2, 3, 4, 2):
             x = torch.randn(rows, 4)
             assert_close(model(x), eager(x))
@@ -391,7 +392,7 @@ def test_the_report_reads_well(pair):
     lines = str(report(model)).splitlines()
     assert lines[0] == "Layer x4: layers.0-3"
     assert lines[1].startswith("  2 compiles in ")
-    assert lines[2].endswith("first call") and lines[3].endswith("block.residual == True")
+    assert lines[2].endswith("first call") and lines[3].endswith("residual is False, not True")
     assert lines[4:] == [
         "  4 of 8 calls ran compiled",
         "    4 calls of layers.0-3: eager: the compiler's stance is force_eager",

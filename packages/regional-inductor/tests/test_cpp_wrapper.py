@@ -1,4 +1,4 @@
-"""Inductor's C++ wrapper as the default for inference on a CPU, and the direct call into it."""
+"""Inductor's C++ wrapper as the default on a CPU, and the direct call into it."""
 
 import sys
 import warnings
@@ -56,7 +56,7 @@ def route(block, x):
     return {step for name, step in steps.items() if name in names}
 
 
-def test_inference_goes_straight_to_the_cpp_wrapper_and_training_does_not(stack, same_gradients):
+def test_only_inference_goes_straight_to_the_cpp_wrapper(stack, same_gradients):
     model, eager = stack()
     with torch.no_grad():
         assert_close(model(X), eager(X))
@@ -66,7 +66,7 @@ def test_inference_goes_straight_to_the_cpp_wrapper_and_training_does_not(stack,
     for net in (model, eager):
         net(X).square().sum().backward()
     same_gradients(model, eager)
-    assert route(model[0], X) == {"layers"}
+    assert route(model[0], X) == {"c++", "layers"}
 
 
 def test_the_users_choice_of_wrapper_stands(stack):

@@ -188,7 +188,7 @@ WAYS = {
 }
 
 
-def check(way, start, changes, backend="eager", graph_break=False):
+def check(way, start, changes, backend="eager", graph_break=False, calls=1):
     torch.compiler.reset()
     warnings.simplefilter("ignore", regional_inductor.RegionalWarning)
     use, vary = WAYS[way]
@@ -206,7 +206,7 @@ def check(way, start, changes, backend="eager", graph_break=False):
         if compiled:
             regional_inductor.compile(model, blocks=Block, backend=backend)
         with torch.no_grad():
-            results.append([[block(X) for block in model]])
+            results.append([[[block(X) for _ in range(calls)][-1] for block in model]])
             for at, n in changes:
                 vary(model[at % len(model)], n)
                 results[-1].append([block(X) for block in model])
@@ -216,7 +216,8 @@ def check(way, start, changes, backend="eager", graph_break=False):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_blocks_that_differ_in_one_way(way):
-    _, (before, *_, after) = check(way, [0, 1, 0], [(0, 1), (1, 0)])
+    # From the fourth call on, a block is watched for changes in the place of most of its guards.
+    _, (before, *_, after) = check(way, [0, 1, 0], [(0, 1), (1, 0), (2, 1)], calls=5)
     assert not torch.equal(before[0], after[0])
     if way.startswith(("is", "in ")):  # Here it matters which block is compiled first.
         check(way, [1, 0, 0], [(2, 1)])
@@ -233,9 +234,10 @@ def test_the_frames_after_a_graph_break_tell_blocks_apart_too(way):
     st.lists(st.integers(0, 1), min_size=2, max_size=4),
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 1)), min_size=3, max_size=4),
     st.booleans(),
+    st.integers(1, 5),
 )
-def test_any_blocks_under_any_changes(way, start, changes, graph_break):
-    check(way, start, changes, graph_break=graph_break)
+def test_any_blocks_under_any_changes(way, start, changes, graph_break, calls):
+    check(way, start, changes, graph_break=graph_break, calls=calls)
 
 
 @pytest.mark.slow
@@ -260,6 +262,58 @@ def test_a_float_that_keeps_changing(backend, pair):
             ours.limit = theirs.limit = 0.1 + step * (0.1 + 0.03 * i)
         with torch.no_grad():
             assert_close(model(X), eager(X))
+
+
+def test_blocks_that_differ_in_a_factor_share_code(pair, compiles):
+    blocks = [Block(lambda block, x: x * (1 - block.scale) / 2, None) for _ in range(8)]
+    for depth, block in enumerate(blocks, 2):
+        block.scale = 1 / depth
+    model, eager = pair(nn.Sequential(*blocks), backend="aot_eager")
+    with torch.no_grad():
+        assert_close(model(X), eager(X))
+    assert compiles(model) == [2]
+
+
+def test_only_code_that_reads_strides_cares_for_that_of_a_single_row(pair, compiles):
+    odd = torch.randn(3, 1).t()
+    for use, count in ((lambda block, x: x, 1), (lambda block, x: x * block.row.stride(0), 2)):
+        blocks = nn.Sequential(*(Block(use, None) for _ in range(2)))
+        model, eager = pair(blocks, dynamic=False)
+        for row in (X, odd):
+            for block in (*model, *eager):
+                block.row = row
+            with torch.no_grad():
+                assert_close(model[0](row), eager[0](row))
+        assert compiles(model) == [count]
+
+
+CHANGES = {
+    "weight": lambda block: setattr(block.linear, "weight", nn.Parameter(torch.ones(3, 3))),
+    "data": lambda block: setattr(block.linear.weight, "data", block.linear.weight.data.t()),
+    "bias": lambda block: setattr(block.linear, "bias", None),
+    "dict of modules": lambda block: block._modules.update(linear=nn.Identity()),
+    "__dict__": lambda block: setattr(block, "__dict__", vars(block) | {"use": lambda _, x: -x}),
+    "class": lambda block: setattr(block.linear, "__class__", nn.Identity),
+    "hook": lambda block: block.linear.register_forward_hook(lambda module, args, y: -y),
+    "forward": lambda block: setattr(block.linear, "forward", torch.cos),
+    "code": lambda block: setattr(block.use, "__code__", (lambda _, x: x * 3).__code__),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_block_that_has_long_been_the_same(change):
+    results = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(Block(lambda block, x: x, None) for _ in range(2)))
+        if compiled:
+            regional_inductor.compile(model, backend="eager")
+        with torch.no_grad():
+            before = [model(X) for _ in range(6)]
+            CHANGES[change](model[1])
+            results.append(model(X))
+        assert not torch.equal(before[-1], results[-1])
+    assert_close(*results)
 
 
 def test_a_hook_that_writes_under_its_module(pair):

@@ -38,13 +38,24 @@ def test_public_names(pair, llama):
         "__version__",
         "compile",
         "compile_subgraphs",
+        "load",
         "region",
         "report",
         "restore",
+        "save",
+        "wait",
     ]
     [group] = regional_inductor.report(pair(llama())[0]).groups
     fields = [field.name for field in dataclasses.fields(group)]
-    assert fields == ["name", "members", "compiles", "compiled_calls", "fallbacks"]
+    assert fields == [
+        "name",
+        "members",
+        "compiles",
+        "compiled_calls",
+        "fallbacks",
+        "loaded",
+        "pending",
+    ]
 
 
 def test_importing_changes_nothing_in_torch(python):

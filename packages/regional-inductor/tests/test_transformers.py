@@ -55,6 +55,14 @@ def test_generate_compiles_once_for_prefill_and_once_for_decoding(
     assert compiles(model) == [2]
 
 
+def test_any_prompt_length_and_batch_size(llama, pair, compiles):
+    model, eager = pair(llama(layers=2))
+    for shape, count in [((1, 5), 2), ((1, 11), 2), ((3, 7), 4), ((2, 12), 4), ((1, 3), 4)]:
+        ids = torch.randint(1, 64, shape)
+        close(generate(model, ids), generate(eager, ids))
+        assert compiles(model) == [count]
+
+
 def test_generate_with_inductor(llama, pair, compiles):
     model, eager = pair(llama(), backend="inductor")
     for cache in (None, "static"):
@@ -189,6 +197,27 @@ def test_lora_adapters(llama, compiles, same_gradients, first):
         with model.disable_adapter(), eager.disable_adapter():
             close(model(IDS).logits, eager(IDS).logits)
         close(model.merge_and_unload()(IDS).logits, adapted)
+
+
+def test_adapters_of_one_shape_share_code_under_any_name(pair, compiles):
+    peft = pytest.importorskip("peft")
+    nn = torch.nn
+    base = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)))
+
+    def config(rank=2):
+        return peft.LoraConfig(r=rank, target_modules=r"\d\.0", init_lora_weights=False)
+
+    model, eager = pair(peft.get_peft_model(base, config(), adapter_name="style0").eval())
+    x = torch.randn(2, 8)
+    for number, rank, count in [(1, 2, 1), (2, 2, 1), (3, 2, 1), (4, 3, 2)]:
+        for net in (model, eager):
+            torch.manual_seed(number)
+            net.add_adapter(f"style{number}", config(rank))
+            net.set_adapter(f"style{number}")
+            net.delete_adapter(f"style{number - 1}")
+        with torch.no_grad():
+            close(model(x), eager(x))
+        assert compiles(model) == [count]
 
 
 def test_save_pretrained(llama, pair, tmp_path):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # These two show only how compile time grows with depth.
 _DEPTH_MODELS = ("shallow", "deep")
+_DIFFUSION_MODELS = ("flux", "unet")
 _TOLERANCE = 1e-3
 Names = list[str] | None
 
@@ -29,17 +30,17 @@ errors = Console(stderr=True)
 
 def main(
     model: Annotated[
-        Names, typer.Option(help="small, shallow, deep, wide or smollm. Default: all.")
+        Names, typer.Option(help="small, shallow, deep, wide, smollm, flux or unet. Default: all.")
     ] = None,
     workload: Annotated[
-        Names, typer.Option(help="prefill, generate or train. Default: all.")
+        Names, typer.Option(help="prefill, generate, train or denoise. Default: all.")
     ] = None,
     contender: Annotated[
         Names,
         typer.Option(
-            help="eager, whole, whole+cpp, layer.compile, accelerate, nested, regional, "
-            "regional+rest, regional+cpp or regional-cpp. Default: all, and regional alone for "
-            "shallow and deep."
+            help="eager, whole, whole+cpp, layer.compile, accelerate, nested, diffusers, "
+            "regional, regional+rest or regional-cpp. Default: all that suit the model, and "
+            "regional alone for shallow and deep."
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns of steady calls.")] = 20,
@@ -60,8 +61,9 @@ def main(
         measure.warm_up(Path(folder))
         for name in models:
             built = cases.MODELS[name]()
-            entrants = ["regional"] if name in _DEPTH_MODELS and not contender else contenders
-            for work in workloads:
+            is_diffusion = name in _DIFFUSION_MODELS
+            entrants = contenders if contender else _suited(name, contenders)
+            for work in (w for w in workloads if (w == "denoise") == is_diffusion):
                 errors.print(f"{name}, {work}:")
                 cache = Path(folder, name, work)
                 results = measure.compare(
@@ -72,6 +74,12 @@ def main(
                     print(json.dumps(line, default=dataclasses.asdict), flush=True)
                 else:
                     Console(width=120).print(_table(f"{name}, {work}", results))
+
+
+def _suited(model: str, contenders: list[str]) -> list[str]:
+    if model in _DIFFUSION_MODELS:
+        return ["diffusers", "eager", "regional"]
+    return ["regional"] if model in _DEPTH_MODELS else [c for c in contenders if c != "diffusers"]
 
 
 def _chosen(kind: str, names: Names, known: Collection[str]) -> list[str]:

@@ -11,6 +11,8 @@ import transformers
 
 import regional_inductor
 
+from . import SMOLLM
+
 PROMPT_TOKENS = 32
 NEW_TOKENS = 16
 Step = Callable[[], list[torch.Tensor]]
@@ -31,8 +33,29 @@ def llama(hidden: int, layers: int) -> Any:
 
 
 def smollm() -> Any:
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+
+
+def flux() -> Any:
+    import diffusers
+
+    torch.manual_seed(0)
+    sizes = {"num_layers": 4, "num_single_layers": 8, "in_channels": 16, "num_attention_heads": 4}
+    widths = {"attention_head_dim": 32, "joint_attention_dim": 64, "pooled_projection_dim": 64}
+    return diffusers.FluxTransformer2DModel(**sizes, **widths, axes_dims_rope=(8, 12, 12))
+
+
+def unet() -> Any:
+    import diffusers
+
+    torch.manual_seed(0)
+    return diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(32, 64, 128),
+        cross_attention_dim=64,
+        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
+    )
 
 
 MODELS: dict[str, Callable[[], Any]] = {
@@ -41,6 +64,8 @@ MODELS: dict[str, Callable[[], Any]] = {
     "deep": lambda: llama(128, 48),
     "wide": lambda: llama(768, 8),
     "smollm": smollm,
+    "flux": flux,
+    "unet": unet,
 }
 
 
@@ -75,10 +100,21 @@ def train(model: Any) -> Step:
     return step
 
 
+def denoise(model: Any) -> Step:
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    inputs: tuple[torch.Tensor, ...] = random(2, 4, 16, 16), torch.tensor(10), random(2, 24, 64)
+    if hasattr(model, "single_transformer_blocks"):
+        states = random(1, 64, 16), random(1, 16, 64), random(1, 64)
+        inputs = *states, torch.tensor([0.5]), random(64, 3), random(16, 3)
+    model.eval()
+    return torch.no_grad()(lambda: [model(*inputs).sample])
+
+
 WORKLOADS: dict[str, Callable[[Any], Step]] = {
     "prefill": prefill,
     "generate": generate,
     "train": train,
+    "denoise": denoise,
 }
 
 
@@ -100,6 +136,11 @@ def accelerate(model: Any) -> Any:
     return compile_regions(model)
 
 
+def repeated_blocks(model: Any) -> Any:
+    model.compile_repeated_blocks(fullgraph=True)
+    return model
+
+
 def nested(model: Any) -> Any:
     layer = type(model.model.layers[0])
     layer.forward = torch.compiler.nested_compile_region(layer.forward)
@@ -113,8 +154,8 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "layer.compile": each_layer,
     "accelerate": accelerate,
     "nested": nested,
+    "diffusers": repeated_blocks,
     "regional": regional_inductor.compile,
     "regional+rest": partial(regional_inductor.compile, rest=True),
-    "regional+cpp": partial(regional_inductor.compile, options={"cpp_wrapper": True}),
     "regional-cpp": partial(regional_inductor.compile, options={"cpp_wrapper": False}),
 }

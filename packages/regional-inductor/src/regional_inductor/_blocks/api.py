@@ -1,19 +1,22 @@
-"""`compile`, `restore` and `report`: automatic regions for a whole model."""
+"""`compile`, `restore`, `report` and `wait`: automatic regions for a whole model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
 from typing import Any, TypeVar
 
 from torch import nn
 
-from .._torch import context, guards
+from .._portable.background import compiler
+from .._torch import context, frames
 from .._warning import warn
 from . import find
 from .block import Block
 from .find import Selector
 from .group import Group
 from .patch_forward import StepStart, installed_in
+from .pending import Pending
 from .report import Report, build_report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,7 +25,12 @@ Blocks = Selector | Iterable[Selector] | Mapping[Selector, Settings]
 
 
 def compile(
-    model: Model, *, blocks: Blocks | None = None, rest: bool = False, **settings: Any
+    model: Model,
+    *,
+    blocks: Blocks | None = None,
+    rest: bool = False,
+    background: bool = False,
+    **settings: Any,
 ) -> Model:
     """Make the model's repeated blocks share compiled code, in place, and return the model.
 
@@ -34,9 +42,10 @@ def compile(
             or paths such as `"model.layers.*"`. A dict gives each its own settings, over the
             common ones; where two keys name one module, the later wins.
         rest: Whether to compile the modules outside the blocks too.
+        background: Whether another process compiles, while the blocks run eager.
         **settings: Those of `torch.compile`: `backend`, `mode`, `options`, `dynamic`, `fullgraph`.
     """
-    _check_model(model)
+    check_model(model)
     chosen: dict[str, tuple[nn.Module, Settings]]
     if blocks is None:
         chosen = {path: (m, settings) for path, m in find.repeated_blocks(model).items()}
@@ -51,22 +60,44 @@ def compile(
     elif rest:
         others = find.other_modules(model, [module for module, _ in chosen.values()])
         chosen |= {path: (module, settings) for path, module in others.items()}
-    alike = _sort_into_groups(chosen.values())
+    install(model, chosen.values(), background=background)
+    return model
+
+
+def install(
+    model: nn.Module,
+    chosen: Iterable[tuple[nn.Module, Settings]],
+    *,
+    background: bool = False,
+    indices: Mapping[str, Sequence[tuple[str, str]]] | None = None,
+) -> None:
+    """`indices` are known index attributes by class name, which a single block would not show."""
+    alike = _sort_into_groups(chosen)
     for _, own in alike:
-        guards.check_settings(own)
+        if own:  # The check imports Inductor, for which loaded code need not wait.
+            frames.check_settings(own)
+        if background and not _is_portable(own):
+            raise ValueError("background=True needs Inductor as the backend, without freezing")
 
     # Nothing below can fail, so a mistake above leaves the model as it was.
     restore(model)
     for modules, own in alike:
-        _install(modules, own)
+        known = (indices or {}).get(find.class_name(modules[0]), ())
+        _install(modules, own, known, background=background)
     if any(context.inductor_flag(own, "triton.cudagraphs") for _, own in alike):
         StepStart(model).install()
-    return model
+    if background:
+        compiler().start()
+
+
+def _is_portable(settings: Settings) -> bool:
+    is_inductor = settings.get("backend") in (None, "inductor")
+    return is_inductor and not context.inductor_flag(settings, "freezing")
 
 
 def restore(model: Model) -> Model:
     """Undo `compile`, and return the model. A model that is not compiled is left as it is."""
-    _check_model(model)
+    check_model(model)
     forwards = [forward for _, forward in installed_in(model)]
     for forward in sorted(forwards, key=lambda forward: not isinstance(forward, StepStart)):
         forward.remove()
@@ -75,16 +106,29 @@ def restore(model: Model) -> Model:
 
 def report(model: nn.Module) -> Report:
     """Each group of blocks: its members, its compiles, and which calls ran compiled."""
-    _check_model(model)
+    return build_report(blocks_of(model))
+
+
+def wait(model: nn.Module, timeout: float | None = None) -> bool:
+    """Wait for the model's compiles in the background. False if some are left after `timeout` s."""
+    queues = {block.pending for _, block in blocks_of(model) if block.pending}
+    _, left = futures.wait([future for queue in queues for future, _ in queue.jobs], timeout)
+    for queue in queues:
+        queue.collect()
+    return not left
+
+
+def blocks_of(model: nn.Module) -> list[tuple[str, Block]]:
+    check_model(model)
     blocks = [(path, block) for path, block in installed_in(model) if isinstance(block, Block)]
     if not blocks:
         raise ValueError(
             f"this {find.class_name(model)} has no regions: call regional_inductor.compile on it"
         )
-    return build_report(blocks)
+    return blocks
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"expected a torch.nn.Module, not {type(model).__name__}. For a function, mark its "
@@ -132,18 +176,31 @@ def _sort_into_groups(
     return [(modules, settings) for modules, (_, settings) in zip(members, keys, strict=True)]
 
 
-def _install(modules: list[nn.Module], settings: Settings) -> None:
+def _install(
+    modules: list[nn.Module],
+    settings: Settings,
+    known_indices: Sequence[tuple[str, str]],
+    *,
+    background: bool,
+) -> None:
     name = find.class_name(modules[0])
     if context.inductor_flag(settings, "freezing"):
         warn(f"freezing puts weights into the code, so each {name} is compiled on its own")
         for module in modules:
             Block(module, Group(name, settings, (), shared=False), ()).install()
         return
-    indices = find.index_attributes(modules)
+    present = find.constants(modules[0])
+    indices = [key for key in known_indices if key in present] or find.index_attributes(modules)
     group = Group(name, settings, indices, shared=True)
+    pending = Pending(group) if background else None
     for module in modules:
-        constants = [item for item in find.constants(module).items() if item[0] not in indices]
-        Block(module, group, frozenset(constants)).install()
+        # Dynamo makes a symbol of a float once it has seen it differ within a subgroup.
+        constants = frozenset(
+            (key, value)
+            for key, value in find.constants(module).items()
+            if key not in indices and type(value) is not float
+        )
+        Block(module, group, constants, pending).install()
 
 
 def tuning_candidates(_workload: object) -> dict[str, str]:

@@ -24,6 +24,8 @@ _PLAIN = (bool, int, float, str, type(None))
 # A module of fewer submodules, such as convolution, norm and activation, is only part of a block.
 _BLOCK_SIZE = 6
 _STACK_SHARE = 0.6
+# A stack's first block may differ, as in T5. A UNet has so many that they triple the wait.
+_MOST_SINGLES = 3
 
 
 def structure(module: nn.Module) -> Hashable:
@@ -68,7 +70,8 @@ def index_attributes(blocks: Sequence[nn.Module]) -> list[tuple[str, str]]:
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost repeated blocks, by path.
 
-    A block has a twin of the same structure, or stands in a container beside others of its class.
+    A model may name their classes in `_repeated_blocks`, as diffusers' do. Otherwise a block
+    has a twin of the same structure, or stands in a container beside others of its class.
     A module that is mostly a stack of blocks, such as a stage or an encoder, gives way to them.
     """
     shapes = {m: structure(m) for m in model.modules() if _can_be_block(m)}
@@ -88,6 +91,10 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
         return False
 
     def visit(prefix: str, parent: nn.Module) -> None:
+        if hinted := _with_twins(_hinted(parent)):
+            for path, block in hinted.items():
+                found.setdefault(block, prefix + path)
+            return
         series = _series(parent, shapes)
         for name, child in parent.named_children():
             has_twin = child in shapes and _size(child) > 1 and twins[shapes[child]] > 1
@@ -99,7 +106,26 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     visit("", model)
     # A module's only twins may lie inside other blocks.
     classes = Counter(map(class_name, found))
-    return {path: block for block, path in found.items() if classes[class_name(block)] > 1}
+    blocks = {path: block for block, path in found.items() if classes[class_name(block)] > 1}
+    repeated = _with_twins(blocks)
+    return repeated if repeated and len(blocks) - len(repeated) > _MOST_SINGLES else blocks
+
+
+def _with_twins(blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    shapes = {path: structure(block) for path, block in blocks.items()}
+    twins = Counter(shapes.values())
+    return {path: block for path, block in blocks.items() if twins[shapes[path]] > 1}
+
+
+def _hinted(model: nn.Module) -> dict[str, nn.Module]:
+    names = getattr(model, "_repeated_blocks", None)
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules() if isinstance(names, list | tuple) else ():
+        # FSDP makes a subclass, and adapters may stand inside a block.
+        is_named = any(base.__name__ in names for base in type(module).__mro__)  # type: ignore[operator]
+        if path and is_named and not any(contains(outer, path) for outer in found):
+            found[path] = module
+    return found
 
 
 def named_blocks(model: nn.Module, selector: Selector) -> dict[str, nn.Module]:

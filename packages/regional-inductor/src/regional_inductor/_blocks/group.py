@@ -2,49 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import uuid
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._torch import context, cpp_wrapper, guards, metrics
+import torch
+
+from .._guards.check import Call, Mismatch
+from .._guards.describe import NotPortableError
+from .._portable.template import Template
+from .._torch import context, cpp_wrapper, frames, metrics
 from .._transformers import kv_cache
+from .._warning import warn
+from .adapters import adapter_names
 
 
 @dataclass
 class Compilation:
     """One graph that was compiled for the group."""
 
-    id: str
     seconds: float
     cause: str
-    backward_seconds: float = 0.0
 
 
 @dataclass
 class DynamoEntry:
     """A function under Dynamo. After a graph break it takes every call, so each kind has one."""
 
-    frame: guards.Frame
+    frame: frames.Frame
     fallback_reasons: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Job:
+    """All that another process needs to compile one call."""
+
+    group: str
+    name: str
+    settings: Mapping[str, Any]
+    indices: Sequence[tuple[str, str]]
+    subgroup: str
+    on_cpu: bool
+    state: dict[str, Any]
+    call: Call
 
 
 class Subgroup:
     """The members that began with equal constants, and so will probably need the same variants."""
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        self.latest: guards.Variant | None = None
-        self._name = name
+        self.latest: frames.Variant | None = None
+        self.name = name
         self._settings = settings
         self._entries: dict[Hashable, DynamoEntry] = {}
 
-    def entry(self, call_kind: Hashable, *, infers_on_cpu: bool) -> DynamoEntry:
-        key = call_kind, infers_on_cpu
-        if key not in self._entries:
-            settings = self._settings
-            if infers_on_cpu:
-                settings = cpp_wrapper.settings_for(settings)
-            self._entries[key] = DynamoEntry(guards.Frame(self._name, settings))
-        return self._entries[key]
+    def entry(self, call_kind: Hashable, *, on_cpu: bool) -> DynamoEntry:
+        if (call_kind, on_cpu) not in self._entries:
+            self._entries[call_kind, on_cpu] = self.new_entry(on_cpu=on_cpu)
+        return self._entries[call_kind, on_cpu]
+
+    def new_entry(self, *, on_cpu: bool) -> DynamoEntry:
+        settings = cpp_wrapper.settings_for(self._settings) if on_cpu else self._settings
+        return DynamoEntry(frames.Frame(self.name, settings))
+
+    def has_fallen_back(self, call_kind: Hashable, *, on_cpu: bool) -> bool:
+        entry = self._entries.get((call_kind, on_cpu))
+        return bool(entry and entry.fallback_reasons)
 
 
 class Group:
@@ -56,55 +81,99 @@ class Group:
         *,
         shared: bool,
     ) -> None:
+        self.id = uuid.uuid4().hex
         self.name = name
         self.shared = shared
-        self.warned: set[str] = set()
         self.settings = dict(settings)
         self.indices = indices
-        self.variants: list[guards.Variant] = []
+        self.variants: list[frames.Variant] = []
+        # Code from a file or from the background, which becomes a variant when a call fits it.
+        self.templates: list[Template] = []
+        self.loaded = 0
         self.compilations: list[Compilation] = []
+        # How many blocks in a row have needed code of their own.
+        self.unshared = 0
+        self._warned: set[str] = set()
         self._limit: int | None = self.settings.pop("recompile_limit", None)
-        self._symbolic = (*kv_cache.SYMBOLIC, *sorted({name for _, name in indices}))
         self._subgroups: dict[Hashable, Subgroup] = {}
 
     @property
     def limit(self) -> int:
-        """How many variants one block may use."""
+        """How many compiles one block may need."""
         return self._limit or context.recompile_limit()
+
+    def warn_once(self, message: str, cause: str = "") -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(f"{self.name} {message}. {cause}".strip())
 
     def subgroup(self, constants: Hashable) -> Subgroup:
         if constants not in self._subgroups:
-            self._subgroups[constants] = Subgroup(guards.unique_name(self.name), self.settings)
+            self._subgroups[constants] = Subgroup(frames.unique_name(self.name), self.settings)
         return self._subgroups[constants]
 
-    def run(
-        self, entry: DynamoEntry, call: guards.Call, cause: str
-    ) -> tuple[Any, list[guards.Variant]]:
+    def add(self, new: Sequence[frames.Variant]) -> None:
+        self.variants = [*(variant for variant in self.variants if variant.valid), *new]
+
+    def traced(self) -> list[frames.TracedVariant]:
+        return [v for v in self.variants if isinstance(v, frames.TracedVariant) and v.valid]
+
+    def adopt(self, call: Call) -> frames.Variant | list[Mismatch]:
+        """A variant for the call that needs no compile, or why each template does not fit."""
+        adapters = adapter_names(call["block"])
+        templates = list(self.templates)
+        for variant in self.traced():
+            if variant.adapters and variant.adapters != adapters:
+                with suppress(NotPortableError):
+                    variant.template = variant.template or Template.of(variant)
+                    templates.append(variant.template)
+        mismatches = []
+        for template in templates:
+            found = template.bind(call, adapters)
+            if not isinstance(found, Mismatch):
+                self.add([found])
+                return found
+            mismatches.append(found)
+        return mismatches
+
+    def run(self, entry: DynamoEntry, call: Call, cause: str) -> tuple[Any, list[frames.Variant]]:
         """Run a call that no variant accepts through Dynamo: its result, and the new variants."""
         last = metrics.last_attempt()
         try:
             # Blocks count their own variants. Past a graph break only Dynamo's limit can.
-            result = entry.frame.run(call, self._symbolic, limited=bool(entry.fallback_reasons))
+            with self._varying(call) as symbolic:
+                result = entry.frame.run(call, symbolic, limited=bool(entry.fallback_reasons))
         finally:
             new = entry.frame.take_variants()
-            self.variants = [variant for variant in self.variants if variant.valid] + new
+            for variant in new:
+                variant.adapters = adapter_names(call["block"])
+            self.add(new)
             attempts = metrics.attempts_since(last)
-            if attempts:
-                self.note_backward_times()
-            self.compilations += [
-                Compilation(attempt.id, attempt.seconds, cause)
-                for attempt in attempts
-                if attempt.has_graph
-            ]
+            self.compilations += [Compilation(a.seconds, cause) for a in attempts if a.has_graph]
         if not new:
             _explain(entry, attempts)
-        return result, new
+        return result, list(new)
 
-    def note_backward_times(self) -> None:
-        """A backward graph is compiled during the first backward pass, out of a block's sight."""
-        times = metrics.backward_seconds()
-        for compilation in self.compilations:
-            compilation.backward_seconds = times.get(compilation.id, compilation.backward_seconds)
+    def compile_only(self, job: Job) -> Template:
+        """Compile a call whose tensors have no values, and run nothing."""
+        frame = self.subgroup(job.subgroup).new_entry(on_cpu=job.on_cpu).frame
+        with self._varying(job.call) as symbolic:
+            variant = frame.compile_only(job.call, symbolic)
+        variant.adapters = adapter_names(job.call["block"])
+        return Template.of(variant)
+
+    @contextmanager
+    def _varying(self, call: Call) -> Iterator[Sequence[str]]:
+        """Mark the sizes that will vary, and give the names of the attributes that will."""
+        arguments = *call["args"], *call["kwargs"].values()
+        is_static = self.settings.get("dynamic") is False
+        with frames.varying([] if is_static else kv_cache.varying_dimensions(arguments)):
+            yield (*kv_cache.SYMBOLIC, *sorted({name for _, name in self.indices}))
+
+
+def is_on_cpu(call: Call, module: torch.nn.Module) -> bool:
+    values = *call["args"], *call["kwargs"].values(), *module.parameters()
+    return {value.device.type for value in values if isinstance(value, torch.Tensor)} == {"cpu"}
 
 
 def _explain(entry: DynamoEntry, attempts: Sequence[metrics.Attempt]) -> None:

@@ -26,22 +26,38 @@ _installed: weakref.WeakSet[Forward] = weakref.WeakSet()
 class Forward:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.previous: Callable[..., Any] | None = vars(module).get("forward")
+        holder, name = self._place()
+        self.previous: Callable[..., Any] | None = holder.get(name)
+        # Under a wrapper, the method is stored bound. It is called as if it were not.
+        if self.previous == MethodType(type(module).forward, module):
+            self.previous = None
         self.active = False
 
+    def _place(self) -> tuple[dict[str, Any], str]:
+        """Where the module's own forward is kept: under the wrappers that cache or offload it."""
+        own = vars(self.module)
+        if links := getattr(own.get("_diffusers_hook"), "_fn_refs", None):
+            name = "original_forward" if links[0].original_forward else "forward"
+            if not _is_accelerates(vars(links[0])[name]):
+                return vars(links[0]), name
+        return own, "_old_forward" if "_old_forward" in own else "forward"
+
     def install(self) -> None:
-        vars(self.module)["forward"] = self
+        holder, name = self._place()
+        holder[name] = self
         self.active = True
         _installed.add(self)
 
     def remove(self) -> None:
-        """Under another library's wrapper this object has to stay, and only passes calls on."""
+        """Under an unknown library's wrapper this object has to stay, and only passes calls on."""
         self.active = False
         _installed.discard(self)
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
-            if self.previous is not None:
-                vars(self.module)["forward"] = self.previous
+        own = vars(self.module)
+        for holder, name in (self._place(), (own, "forward")):
+            if holder.get(name) is self:
+                holder[name] = self.__wrapped__
+                if holder is own and name == "forward" and self.previous is None:
+                    del own[name]
 
     def unbound(self) -> tuple[Callable[..., Any], Any]:
         """The module's own forward, as a function and its first argument."""
@@ -90,6 +106,9 @@ class Forward:
 class StepStart(Forward):
     """Tells CUDA graphs that a step starts with the model's call, not with each block's."""
 
+    def _place(self) -> tuple[dict[str, Any], str]:
+        return vars(self.module), "forward"
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and not torch.compiler.is_dynamo_compiling():
             context.count_compiled_calls(1)
@@ -102,6 +121,11 @@ def installed_in(model: nn.Module) -> list[tuple[str, Forward]]:
     for forward in list(_installed):
         by_module.setdefault(id(forward.module), []).append(forward)
     return [(path, f) for path, m in model.named_modules() for f in by_module.get(id(m), ())]
+
+
+def _is_accelerates(forward: Any) -> bool:
+    """Whether `forward` is accelerate's wrapper, which calls the module's `_old_forward`."""
+    return getattr(getattr(forward, "func", None), "__module__", "") == "accelerate.hooks"
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

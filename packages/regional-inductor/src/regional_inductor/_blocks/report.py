@@ -28,6 +28,8 @@ class GroupReport:
     compiles: tuple[CompileReport, ...]
     compiled_calls: int
     fallbacks: Mapping[str, Mapping[str, int]]
+    loaded: int = 0
+    pending: tuple[str, ...] = ()
 
     @property
     def fallback_calls(self) -> int:
@@ -38,8 +40,10 @@ class GroupReport:
         calls = self.compiled_calls + self.fallback_calls
         lines = [
             f"{self.name} x{len(self.members)}: {_ranges(self.members)}",
+            *([f"  {counted(self.loaded, 'graph')} loaded"] if self.loaded else []),
             f"  {counted(len(self.compiles), 'compile')} in {seconds:.1f} s",
             *(f"    {c.seconds:5.1f} s  {c.cause}" for c in self.compiles),
+            *(f"    pending  {cause}" for cause in self.pending),
             f"  {self.compiled_calls} of {counted(calls, 'call')} ran compiled",
         ]
         for reason, members in self.fallbacks.items():
@@ -66,7 +70,9 @@ def build_report(blocks: Sequence[tuple[str, Block]]) -> Report:
 
 
 def _group_report(group: Group, members: Mapping[str, Block]) -> GroupReport:
-    group.note_backward_times()
+    pending = next(iter(members.values())).pending
+    if pending:
+        pending.collect()
     fallbacks: dict[str, dict[str, int]] = {}
     for path, block in members.items():
         for reason, count in block.fallbacks.items():
@@ -74,11 +80,11 @@ def _group_report(group: Group, members: Mapping[str, Block]) -> GroupReport:
     return GroupReport(
         name=group.name,
         members=tuple(members),
-        compiles=tuple(
-            CompileReport(c.seconds + c.backward_seconds, c.cause) for c in group.compilations
-        ),
+        compiles=tuple(CompileReport(c.seconds, c.cause) for c in group.compilations),
         compiled_calls=sum(block.compiled_calls for block in members.values()),
         fallbacks=fallbacks,
+        loaded=group.loaded,
+        pending=tuple(cause for _, cause in pending.jobs) if pending else (),
     )
 
 

@@ -16,8 +16,6 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import gradients
-
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 without_modes: Callable[[], Any] = _disable_current_modes
@@ -52,6 +50,8 @@ def by_direction(forward: GraphCompiler, backward: GraphCompiler) -> GraphCompil
     from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch._functorch.aot_autograd import aot_module_simplified
 
+    from . import gradients
+
     def boxing(compiler: GraphCompiler) -> Any:
         def compile_boxed(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             result = compiler(graph, inputs)
@@ -81,6 +81,8 @@ def compile_for(
     compiler: GraphCompiler, graph: fx.GraphModule, inputs: Sequence[Any], shapes: Sequence[Any]
 ) -> Compiled:
     """Compile for inputs like these. A size or integer is symbolic where `shapes` has None."""
+    from . import gradients
+
     shape_env = ShapeEnv()
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fakes = [

@@ -84,6 +84,20 @@ def in_checkpoint() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def checkpoint_hook() -> Any:
+    """The hook through which the innermost checkpoint will ask for its forward to be recomputed."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    name = getattr(hooks[1], "__qualname__", "") if hooks else ""
+    return hooks[1] if name.startswith("_checkpoint_hook.") else None
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether this is inside the forward or the backward of an `autograd.Function`."""
+    if torch.is_grad_enabled():
+        return torch._C._current_graph_task_id() != -1 and not in_checkpoint()
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def inductor_flag(settings: Mapping[str, Any], name: str) -> bool:
     """Whether `torch.compile(**settings)` would run Inductor with the option `name` on."""
     from torch._inductor import config as inductor_config

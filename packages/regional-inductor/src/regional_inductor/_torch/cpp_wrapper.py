@@ -1,9 +1,7 @@
-"""Inductor with its C++ wrapper, which is the default for a block's inference on a CPU.
+"""Inductor with its C++ wrapper, which is the default for a block on a CPU.
 
 The wrapper is the code that allocates buffers and calls kernels. In Python it costs about as much
 as a block's guards. In C++ it also needs one run of the compiler, not one for each kernel.
-
-Training keeps the Python wrapper: a backward graph compiles later, where nothing can try again.
 """
 
 from __future__ import annotations

@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.output_code import CompiledFxGraph
 from torch.autograd import profiler
 from torch.autograd.graph import increment_version
 
-from .guards import without_disable
+from .frames import without_disable
 
 _KNOWN_LAYERS = {
     "aot_module_simplified.<locals>.forward",
@@ -43,31 +42,43 @@ def without_wrappers(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]
         return compiled  # type: ignore[no-any-return]
     mutated = record.mutated_graph_handled_indices_seen_by_autograd
     sizes = [position for position, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
+    call = calling(graph.current_callable, sizes, mutated)
     started = False
 
     def direct(*args: Any) -> Any:
         nonlocal started
         # The layers finish their records in the first call, and name the graph to a profiler.
         # A tool that wraps Inductor's call, as a tracer does to time it, must see each one too.
-        if not started or profiler._is_profiler_enabled or _is_wrapped():
+        if not started or profiler._is_profiler_enabled or hasattr(kind.__call__, "__wrapped__"):
             started = True
             return compiled(*args)
+        return call(*args)
+
+    kind = type(graph)
+    vars(direct).update(serialize=compiled.serialize, direct=(sizes, list(mutated)))
+    return direct
+
+
+def calling(
+    wrapper: Callable[[list[Any]], Any], sizes: Sequence[int], mutated: Sequence[int]
+) -> Callable[..., Any]:
+    """A function of a graph's inputs, given which of them are sizes, and which it writes to."""
+
+    def call(*args: Any) -> Any:
         boxed = list(args)
         for position in sizes:
             boxed[position] = _as_tensor(args[position])
         if mutated:
             increment_version([args[position] for position in mutated])
-        return graph.current_callable(boxed)
+        return wrapper(boxed)
 
-    return direct
-
-
-def _is_wrapped() -> bool:
-    return hasattr(CompiledFxGraph.__call__, "__wrapped__")
+    return call
 
 
 def _innermost(layer: Any) -> Any:
     """Inductor's graph, if only known layers lie around it."""
+    from torch._inductor.output_code import CompiledFxGraph
+
     while type(layer) is not CompiledFxGraph:
         code = getattr(layer, "__code__", None)
         if (code.co_qualname if code else type(layer).__name__) not in _KNOWN_LAYERS:

@@ -8,31 +8,32 @@ frame that a block compiles, so that its cache obeys them too.
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    MethodDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-    WrapperDescriptorType,
-)
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import guards
+from torch._dynamo import guards, trace_rules
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builder import VariableBuilder
 
+from .._guards import facts
+from .._guards.check import Check, Guard, same
+from .._guards.describe import C_CALLABLES, NotPortableError, is_bound
+from . import floats, translation
+from .translation import Read, expression
+
 _BY_EQUALITY = (guards.GuardBuilder.CONSTANT_MATCH, guards.GuardBuilder.EQUALS_MATCH)
-_C_CALLABLES = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
+_UNREADABLE = (LookupError, AttributeError, NameError, TypeError, SyntaxError)
+_DIFFERENT = "the block's code, constants or objects are other ones"
 _VALUES = (type(None), int, float, complex, str, bytes, tuple, frozenset, slice, range)
 # Dynamo itself checks which of these are the same, or knows them by their address or code.
 _CHECKED = (torch.Tensor, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
@@ -70,6 +71,8 @@ class _Hooks:
                     self._patches.close()
 
     def _install(self) -> None:
+        from torch._functorch._aot_autograd import graph_compile
+
         wrap, outer = VariableBuilder.__call__, guards.guard_manager_testing_hook_fn
 
         def note(builder: Any, value: Any) -> Any:
@@ -78,67 +81,141 @@ class _Hooks:
                 read.add(builder.source.name)
             return wrap(builder, value)
 
+        compile_graph = OutputGraph.call_user_compiler
+
+        def check_floats(output: Any, module: Any, *args: Any) -> Any:
+            if threading.get_ident() in self._read:
+                output.regional_floats = floats.keep_or_restart(module.graph)
+            return compile_graph(output, module, *args)
+
+        donated = graph_compile.collect_bw_donated_buffer_idxs
+
+        def donate_nothing(*args: Any) -> list[int]:
+            """A backward that is compiled ahead cannot know whether it gets `retain_graph`."""
+            return [] if threading.get_ident() in self._read else donated(*args)
+
         def hook(manager: Any, scope: dict[str, Any], builder: Any) -> None:
             if (read := self._read.get(threading.get_ident())) is not None:
-                _add_guards(scope, builder, read)
+                manager.regional_traced = _add_guards(scope, builder, read)
                 read.clear()
             if outer:
                 outer(manager, scope, builder)
 
-        self._patches.enter_context(mock.patch.object(VariableBuilder, "__call__", note))
-        self._patches.enter_context(
-            mock.patch.object(guards, "guard_manager_testing_hook_fn", hook)
-        )
+        for owner, name, replacement in (
+            (VariableBuilder, "__call__", note),
+            (OutputGraph, "call_user_compiler", check_floats),
+            (graph_compile, "collect_bw_donated_buffer_idxs", donate_nothing),
+            (guards, "guard_manager_testing_hook_fn", hook),
+        ):
+            self._patches.enter_context(mock.patch.object(owner, name, replacement))
 
 
 adding_guards = _Hooks().adding_guards
 
 
-def _add_guards(scope: dict[str, Any], builder: Any, read: set[str]) -> None:
-    namespace = {**guards._get_closure_vars(), "G": builder.scope["G"], "keys_of": _keys_of}
+@dataclass(frozen=True)
+class Traced:
+    """A frame's own check, if it has one, and why it cannot go to another process, if not."""
 
-    def reader(expression: str) -> Callable[[dict[str, Any]], Any]:
-        # Dynamo's names for values are Python expressions. Some copy a class's dict to look in it.
-        if "dict." not in expression:
-            expression = re.sub(r"\bdict(?=\(type\()", "", expression)
-        return eval(f"lambda L: {expression}", namespace)  # type: ignore[no-any-return]
+    check: Check | None
+    obstacle: str
+    literals: frozenset[str] = frozenset()
 
-    def require(fact: Callable[[dict[str, Any]], Any], otherwise: str) -> None:
-        expected = fact(scope)
 
-        def holds(call: dict[str, Any]) -> bool:
-            try:
-                return (fact(call) == expected) is True
-            except (LookupError, AttributeError):
-                return False
+def namespace_for(globals_: dict[str, Any]) -> dict[str, Any]:
+    return {**facts.namespace(), "G": globals_, "keys_of": _keys_of, "same": same}
 
-        builder.guard_manager.root.add_epilogue_lambda_guard(holds, [otherwise], None)
 
-    own = builder.check_fn_manager.output_graph.guards
-    guarded = {guard.name for guard in own}
-    by_equality = {guard.name for guard in own if guard.create_fn in _BY_EQUALITY}
+def _add_guards(scope: dict[str, Any], builder: Any, seen: set[str]) -> Traced:
+    graph, namespace = builder.check_fn_manager.output_graph, namespace_for(builder.scope["G"])
+
+    @functools.cache
+    def read(text: str) -> Any:
+        return eval(text, namespace, {"L": scope})
+
     values = {}
     # Dynamo has no guard at all on some of what it reads, such as a second way to the same object.
-    for name in sorted(guarded | read):
+    for name in sorted(map(expression, {guard.name for guard in graph.guards} | seen)):
         if re.search(r"\b[LG]\[", name):
             # A name may stand for no value, or belong to a frame that Dynamo gave up.
-            with suppress(LookupError, AttributeError, NameError, TypeError, SyntaxError):
-                values[name] = reader(name)(scope)
+            with suppress(*_UNREADABLE):
+                values[name] = read(name)
+    traced = list(graph.tracing_context.traced_code)
+    extra = [*_value_guards(graph, values, read), *_code_guards(traced, values, read)]
+    try:
+        if graph.compile_subgraph_reason.graph_break or "function" not in scope:
+            raise NotPortableError("it has a graph break")
+        own = [*translation.state_guards(graph), *translation.translate(graph, read), *extra]
+        check = Check(_each_once(own), namespace, scope)
+        result = Traced(check, _untraced_function(values), frozenset(_literals(traced)))
+    except (NotPortableError, *_UNREADABLE) as error:
+        check, result = Check(extra, namespace, scope), Traced(None, str(error))
+    # Dynamo's cache must refuse every call that a block refuses.
+    builder.guard_manager.root.add_epilogue_lambda_guard(check.accepts, [_DIFFERENT], None)
+    return result
+
+
+def _each_once(guards: Iterable[Guard]) -> list[Guard]:
+    return list({guard.expression: guard for guard in guards}.values())
+
+
+def _value_guards(graph: Any, values: dict[str, Any], read: Read) -> Iterator[Guard]:
+    guarded = {expression(guard.name) for guard in graph.guards}
+    by_equality = {expression(g.name) for g in graph.guards if g.create_fn in _BY_EQUALITY}
+    symbols = set(map(expression, getattr(graph, "regional_floats", ())))
     for name, value in values.items():
-        if name in by_equality and _has_equal_twin(value):
-            require(reader(f"repr({name})"), f"{name} is {value!r}")
-        elif isinstance(value, _C_CALLABLES):
-            is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
-            if is_bound or name not in guarded:
-                require(reader(name), f"{name} is {value!r}")
+        is_loose = type(value) is float and name not in by_equality and name not in symbols
+        if is_loose or (name in by_equality and _has_equal_twin(value)):
+            yield Guard(f"repr({name})", repr(value))
+        elif isinstance(value, C_CALLABLES):
+            if is_bound(value) or name not in guarded:
+                yield Guard(name, value)
         elif type(value) is OrderedDict and len(value) > 1:
-            require(reader(f"list(map(hash, {name}))"), f"{name} has its keys in the same order")
+            yield from translation.key_guards(name, read, ordered=True)
     if names := _comparable(values):
-        objects = reader(f"({', '.join(names)},)")
-        require(
-            lambda call: _which_are_same(objects(call)),
-            "the block's objects are other ones, which `is` or a key of a dict may tell",
-        )
+        text = f"same(({', '.join(names)},))"
+        yield Guard(text, read(text))
+
+
+def _code_guards(traced: list[CodeType], values: dict[str, Any], read: Read) -> Iterator[Guard]:
+    """Dynamo takes a class's methods for fixed, and some functions too."""
+    was_traced = set(map(id, traced))
+    classes: dict[type, str] = {}
+    for name, value in values.items():
+        if type(value) in (FunctionType, MethodType):
+            if id(getattr(value, "__code__", None)) in was_traced:
+                yield Guard(f"{name}.__code__", value.__code__, by_identity=True)
+        elif isinstance(value, type):
+            classes.setdefault(value, name)
+        else:
+            classes.setdefault(type(value), f"type({name})")
+    for kind, name in classes.items():
+        members = {key: member for base in kind.__mro__[::-1] for key, member in vars(base).items()}
+        for key, member in members.items():
+            getter = {property: ".fget", functools.cached_property: ".func"}.get(type(member), "")
+            if getter or type(member) in (FunctionType, staticmethod, classmethod):
+                function = getattr(member, getter[1:] or "__func__", member)
+                if id(getattr(function, "__code__", None)) in was_traced and key.isidentifier():
+                    text = f"{name}.{key}{getter}.__code__"
+                    yield Guard(text, read(text), by_identity=True)
+
+
+def _untraced_function(values: dict[str, Any]) -> str:
+    for value in values.values():
+        is_allowed = type(value) is FunctionType and trace_rules.is_callable_allowed(value)
+        if is_allowed and (value.__module__ or "").partition(".")[0] not in ("torch", "einops"):
+            return f"no guard covers what {value.__qualname__} reads, as it is allow_in_graph"
+    return ""
+
+
+def _literals(constants: Iterable[Any]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, CodeType):
+            yield from _literals(constant.co_consts)
+        elif isinstance(constant, tuple | frozenset):
+            yield from _literals(constant)
 
 
 def _has_equal_twin(value: Any) -> bool:
@@ -183,9 +260,3 @@ def _keys_of(container: Iterable[Any]) -> Iterator[Any]:
             yield from _keys_of(key)
         elif not isinstance(key, _VALUES):
             yield key() if isinstance(key, weakref.ref) else key
-
-
-def _which_are_same(objects: tuple[Any, ...]) -> list[int]:
-    """For each object, the first place at which it stands."""
-    first: dict[int, int] = {}
-    return list(map(first.setdefault, map(id, objects), count()))

@@ -12,7 +12,6 @@ from torch._dynamo.utils import get_compilation_metrics
 class Attempt:
     """What Dynamo recorded of one attempt to compile a frame."""
 
-    id: str
     seconds: float
     has_graph: bool
     graph_break: str
@@ -31,7 +30,6 @@ def attempts_since(last: object) -> list[Attempt]:
     )
     return [
         Attempt(
-            id=str(record.compile_id),
             seconds=(record.duration_us or 0) / 1e6,
             has_graph=bool(record.graph_op_count),
             graph_break=_headline(min(record.restart_reasons or [""])),
@@ -40,15 +38,6 @@ def attempts_since(last: object) -> list[Attempt]:
         for record in reversed(list(newest_first))
         if record.is_forward and not record.is_runtime
     ]
-
-
-def backward_seconds() -> dict[str, float]:
-    """The time of recent backward compiles, by the id of their forward's attempt."""
-    return {
-        str(record.compile_id): (record.duration_us or 0) / 1e6
-        for record in get_compilation_metrics()
-        if record.is_forward is False and not record.is_runtime
-    }
 
 
 def _headline(message: str) -> str:

@@ -50,6 +50,10 @@ class _Layers:
         self.all.append(layer)
         self.own_length += 1
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A process that compiles the block needs no room for the other layers."""
+        return {**vars(self), "all": [self.own if x is self.own else None for x in self.all]}
+
 
 class _Flags:
     """An encoder-decoder cache's `is_updated`, a dict by layer index, seen from one block."""
@@ -153,26 +157,37 @@ def _untranspose(layer: Any) -> None:
                 state[name] = past.contiguous()
 
 
-def growing_dimensions(arguments: Iterable[Any]) -> list[tuple[torch.Tensor, int]]:
-    """The dimensions that grow with each generated token: the narrowed cache's and the mask's.
+def varying_dimensions(arguments: Iterable[Any]) -> list[tuple[torch.Tensor, int]]:
+    """In inference with a narrowed cache: the batch, the tokens, and a cache's length if it grows.
 
-    Known ahead, they save compiling the first decoding step for one length only.
+    Known ahead, they save compiling for one prompt length and one batch size only.
     """
     arguments = list(arguments)
-    for cache in (value for value in arguments if is_cache(type(value))):
-        layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-        if not isinstance(layers, _Layers) or getattr(layers.own, "is_compileable", True):
-            continue
-        held = [getattr(layers.own, name, None) for name in ("keys", "values")]
-        past = [tensor for tensor in held if type(tensor) is torch.Tensor and tensor.dim() == 4]
-        if not past:
-            continue
-        masks = [
-            value
-            for value in arguments
-            if type(value) is torch.Tensor
-            and value.dim() == 4
-            and value.shape[3] == past[0].shape[2] + value.shape[2]
-        ]
-        return [(tensor, 2) for tensor in past] + [(mask, 3) for mask in masks]
-    return []
+    caches = [value for value in arguments if is_cache(type(value))]
+    names = "self_attention_cache", "cross_attention_cache"
+    parts = [getattr(cache, name, cache) for cache in caches for name in names]
+    layers = [part.layers.own for part in parts if type(getattr(part, "layers", None)) is _Layers]
+    if not layers or torch.is_grad_enabled():
+        return []
+    grows = not getattr(layers[0], "is_compileable", True)
+    found = []
+    for tensor in _tensors(arguments):
+        # Masks and biases have their heads second. Other floats have their features last.
+        if tensor.dim() == 4:
+            dimensions: Iterable[int] = (0, 2, 3) if grows else (0, 2)
+        else:
+            dimensions = range(tensor.dim() - tensor.is_floating_point())
+        found += [(tensor, dimension) for dimension in dimensions]
+    held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    for tensor in _tensors(held):
+        if grows and tensor.dim() == 4:
+            found += [(tensor, 0), (tensor, 2)]
+    return [(tensor, dimension) for tensor, dimension in found if tensor.shape[dimension] > 1]
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if type(value) is tuple:
+            yield from _tensors(value)
+        elif type(value) is torch.Tensor and not value.is_nested:
+            yield value

@@ -1,0 +1,1 @@
+"""Guards as data: Python expressions about a call, each with the value that it must have."""

@@ -1,0 +1,1 @@
+"""Compiled blocks that go from one process to another: through a file, or from the background."""
