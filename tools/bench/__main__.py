@@ -9,6 +9,7 @@ HERE = Path(__file__).parent
 
 def main() -> int:
     names = sorted(path.stem for path in HERE.iterdir() if not path.name.startswith(("_", ".")))
+    names.insert(names.index("regional") + 1, "regional.start")
     failed = []
     for name in names:
         print(f"\n== {name}", flush=True)
