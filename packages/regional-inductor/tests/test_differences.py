@@ -217,7 +217,7 @@ def check(way, start, changes, backend="eager", graph_break=False, calls=1):
 @pytest.mark.parametrize("way", WAYS)
 def test_blocks_that_differ_in_one_way(way):
     # From the fourth call on, a block is watched for changes in the place of most of its guards.
-    _, (before, *_, after) = check(way, [0, 1, 0], [(0, 1), (1, 0), (2, 1)], calls=5)
+    _, (before, after, *_) = check(way, [0, 1, 0], [(0, 1), (1, 0), (2, 1)], calls=5)
     assert not torch.equal(before[0], after[0])
     if way.startswith(("is", "in ")):  # Here it matters which block is compiled first.
         check(way, [1, 0, 0], [(2, 1)])
