@@ -60,7 +60,7 @@ JOBS = {
     "aot-utils": (
         ("mine.py", example("aot-utils", "python")),
         example("aot-utils", "sh"),
-        r"inference graph .* on cpu: 11 pass",
+        r"inference graph .* on cpu: 12 pass",
     ),
 }
 

@@ -40,7 +40,11 @@ FLAGS = {
         "watch": f"{OUTPUT} --out --repro-level -m",
         "diagnose": f"{OUTPUT} --out -m --budget --max-calls --timeout",
     },
-    "aot-utils": {"check": "--device --json --timeout -k"},
+    "aot-utils": {
+        "check": f"{OUTPUT} --device --json --timeout -k --ops --models --dtypes --modes --samples "
+        "-j --jobs --against",
+        "scorecard": OUTPUT,
+    },
     "npugraph-backend": {"selftest": "--device --json -k"},
 }
 # Each would clear the screen and start a new line, if it were printed as it is.

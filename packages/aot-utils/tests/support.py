@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -22,6 +24,11 @@ def shout(x: torch.Tensor, word: str) -> torch.Tensor:
 shout.register_fake(lambda x, word: torch.empty_like(x))
 shout.register_autograd(lambda _, gradient: (shout(gradient, "back") - 1, None))
 shout.register_effect(EffectType.ORDERED)
+
+
+def cli(*args, cwd=None):
+    command = [sys.executable, "-m", "aot_utils", *map(str, args)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1500)
 
 
 def aot_graphs(function, *args, **settings):

@@ -15,7 +15,7 @@ from aot_utils._checking.comparing import mismatches
 from aot_utils._checking.judging import judge
 
 from . import broken
-from .support import EXAMPLE, aten
+from .support import EXAMPLE, aten, cli
 
 PROOFS = [
     ("bakes_in_the_first_result", "values.fresh_inputs", "wrong"),
@@ -40,16 +40,12 @@ PROOFS = [
     ("swallows_options", "integration.options", "warning"),
     ("falls_back_quietly", "values.arithmetic", "fell_back"),
 ]
+TORCHS_FAULTS = {"modes.autocast_off_in_backward", "mutation.after_a_clone"}
 
 
 def verdict(backend, name):
     (case,) = [case for case in cases() if case.name == name]
     return judge(case, backend, "cpu")
-
-
-def cli(*args, cwd=None):
-    command = [sys.executable, "-m", "aot_utils", *map(str, args)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1500)
 
 
 @pytest.mark.parametrize(("backend", "name", "result"), PROOFS)
@@ -164,12 +160,21 @@ def test_each_dtype_is_held_to_its_own_precision(dtype, rougher):
     assert not list(mismatches("x", x, x * (1 + torch.finfo(dtype).eps)))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_torchs_plain_backends_get_no_false_alarm(backend):
-    result = cli("check", backend, "--json")
+def test_eager_gets_no_false_alarm():
+    result = cli("check", "eager", "--json")
     checks = json.loads(result.stdout)["checks"]
     assert [(c["name"], c["result"]) for c in checks] == [(case.name, "pass") for case in cases()]
     assert result.returncode == 0
+
+
+def test_torchs_own_faults_are_shown_as_they_are():
+    result = cli("check", "aot_eager", "--json")
+    others = [check for check in json.loads(result.stdout)["checks"] if check["result"] != "pass"]
+    assert {check["name"] for check in others} <= TORCHS_FAULTS
+    assert all(check["result"] == "wrong" and check["torch_fault"] for check in others)
+    assert result.returncode == bool(others)
+    if torch.__version__ < "2.14":  # A later torch may mend them.
+        assert len(others) == len(TORCHS_FAULTS)
 
 
 @pytest.mark.slow
@@ -272,7 +277,7 @@ def test_help_and_the_list_of_cases_need_no_torch():
 class TestOnAnAccelerator:
     def test_no_false_alarm(self, device):
         report = aot_utils.check_backend("aot_eager", device=device)
-        assert report.counts == {"pass": len(cases())}, report
+        assert {c.name for c in report.checks if c.result != "pass"} <= TORCHS_FAULTS, report
 
     def test_a_backend_of_one_function_passes_and_a_broken_one_does_not(self, device):
         backend = aot_utils.make_backend(lambda graph, inputs: graph)

@@ -139,3 +139,30 @@ def test_floats_that_change_between_calls(compile):
         x = torch.randn(8, requires_grad=True)
         results = [call(x, scale) for call in (compiled, block)]
         torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
+
+
+MASK = torch.tensor([[True, False, True, True, False], [False] * 5, [True] * 5])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [
+        (4, {}),
+        (4, {"is_causal": True, "scale": 0.3}),
+        (4, {"attn_mask": MASK}),
+        (2, {"enable_gqa": True}),
+    ],
+    ids=["plain", "causal", "masked", "grouped"],
+)
+def test_the_gradients_of_decomposed_attention(heads, options, dynamic):
+    def f(*inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+
+    shapes = (2, 4, 3, 8), (2, heads, 5, 8), (2, heads, 5, 8)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    backend = make_backend(lambda gm, _: gm, decompositions="core", strict=True)
+    compiled, incoming = torch.compile(f, backend=backend, dynamic=dynamic), torch.randn(shapes[0])
+    torch.testing.assert_close(
+        *(torch.autograd.grad(g(*inputs), inputs, incoming) for g in (compiled, f))
+    )

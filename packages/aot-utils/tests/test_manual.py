@@ -36,7 +36,7 @@ def test_the_first_example_runs(tmp_path):
     (tmp_path / "mine.py").write_text(program)
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     output = subprocess.check_output(["bash", "-ec", commands], cwd=tmp_path, env=env, text=True)
-    assert re.fullmatch(r"inference graph .* on cpu: 11 pass\n", output, re.DOTALL)
+    assert re.fullmatch(r"inference graph .* on cpu: 12 pass\n", output, re.DOTALL)
 
 
 def test_each_helper_has_an_example_that_runs(tmp_path):

@@ -14,10 +14,10 @@ from torch import fx
 
 from .. import _graphs
 from .._common.text import error_line
-from .._torch import autograd, basics
+from .._torch import autograd, basics, composites
 from ..calling import Boxed, make_boxed_func
 from . import partition
-from .fallbacks import Fallback, FallbackError, FallbackWarning, place_of
+from .fallbacks import Division, Fallback, FallbackError, FallbackWarning, log, place_of
 from .simplify import simplified
 from .specialize import for_each_shape
 from .tokens import without_token
@@ -58,6 +58,7 @@ def make_backend(
             outputs, no unused inputs and no effect tokens.
         specialize: Give it fixed sizes, and call it once for each shape. By default as `simple`.
         supported: The operators that it can compile, or a predicate. Others run in PyTorch.
+            Those in a set reach the compiler whole: composite ones, and those in `"core"`.
         recompute: Save fewer tensors for the backward, which then computes cheap ones again.
         strict: Raise `FallbackError` where anything would run in PyTorch instead.
     """
@@ -69,12 +70,13 @@ def make_backend(
     for given in compilers.values():
         if not callable(given):
             raise TypeError(f"a compiler is a function of (gm, example_inputs), not {given!r}")
+    test = _support_test(supported)
     return Backend(
         compilers,
-        _table(decompositions),
+        _table(decompositions, test.targets if isinstance(test, _Listed) else ()),
         simple,
         simple if specialize is None else specialize,
-        _support_test(supported),
+        test,
         recompute,
         strict,
     )
@@ -116,13 +118,18 @@ class Backend:
                 warnings.warn(message, stacklevel=1)
         is_parameter = [isinstance(value, torch.nn.Parameter) for value in example_inputs]
         parameters = frozenset(index for index, flag in enumerate(is_parameter) if flag)
+        parts: dict[Any, Any] = {}
         compilers: dict[str, Callable[..., Any]] = {
-            kind: _Compile(self, kind, dict(options or {}), mode, parameters).graph
+            kind: _Compile(self, kind, dict(options or {}), mode, parameters, parts).graph
             for kind in self._compilers
         }
-        return autograd.compile_with_autograd(
-            gm, example_inputs, compilers, self._decompositions(), self._recompute
-        )
+        table = self._decompositions()
+        listed = self._supported if isinstance(self._supported, _Listed) else _Listed(set(), set())
+        whole = [op for op in listed.targets - table.keys() if composites.is_composite(op)]
+        with composites.kept_whole(whole, listed.as_given, parts):
+            return autograd.compile_with_autograd(
+                gm, example_inputs, compilers, table, self._recompute
+            )
 
     def _fall_back(self, fallbacks: Iterable[Fallback], cause: Exception | None = None) -> None:
         distinct = list(dict.fromkeys(fallbacks))
@@ -148,14 +155,16 @@ class _Compile:
     options: dict[str, Any]
     mode: str | None
     dynamo_parameters: frozenset[int]
+    # For each operator, the listed composite one that could not be kept and so became it.
+    parts: Mapping[Any, Any]
 
     def graph(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         for node, value in zip(_graphs.inputs(gm.graph), example_inputs, strict=True):
             node.meta[_PARAMETER] = autograd.is_parameter(node, self.dynamo_parameters)
             node.meta.setdefault("val", value)
-        if self.backend._specialize:
-            return for_each_shape(gm, self._shape)
-        return self._shape(gm)
+        composites.restore(gm)
+        with composites.decomposing():  # The compiler may trace the graph again, as it sees fit.
+            return for_each_shape(gm, self._shape) if self.backend._specialize else self._shape(gm)
 
     def _shape(self, gm: fx.GraphModule) -> Boxed:
         if self.backend._supported is None:
@@ -164,11 +173,16 @@ class _Compile:
         unsupported = partition.unsupported_nodes(gm, self.backend._supported)
         if not unsupported:
             return self._piece(gm)
+        left = list(filter(partition.does_work, unsupported))
+        log.debug(Division(self.kind, 0, tuple(map(_name, left))))
         self.backend._fall_back(
-            Fallback(str(without_token(node).target), "not supported", self.kind, *place_of(node))
-            for node in filter(partition.does_work, unsupported)
+            Fallback(_name(node), self._why_not(node), self.kind, *place_of(node)) for node in left
         )
         return partition.in_pieces(gm, unsupported, self._partitioned_piece)
+
+    def _why_not(self, node: fx.Node) -> str:
+        whole = self.parts.get(node.target)
+        return "not supported" + (f"; list it, as {whole} is traced to it" if whole else "")
 
     def _partitioned_piece(self, gm: fx.GraphModule) -> Boxed:
         outputs = _graphs.outputs(gm.graph)
@@ -190,11 +204,14 @@ class _Compile:
         keywords = {name: value for name, value in known.items() if _takes(compiler, name)}
         # A compiler that fails may have changed the graph by then.
         untouched = _graphs.copied(gm)
+        operators = tuple(map(_name, filter(partition.does_work, partition.operators(gm))))
         try:
             # Tensors that the compiler makes for itself must be real ones.
             with autograd.unset_fake_temporarily():
                 compiled = compiler(gm, [value_of(node) for node in inputs], **keywords)
+            log.debug(Division(self.kind, len(operators), ()))
         except Exception as error:
+            log.debug(Division(self.kind, 0, operators))
             reason = f"the compiler raised {error_line(error)}"
             place = place_of(*untouched.graph.nodes)
             self.backend._fall_back([Fallback(None, reason, self.kind, *place)], error)
@@ -202,6 +219,10 @@ class _Compile:
         if not callable(compiled):
             raise TypeError(f"{self.backend.__name__} returned {compiled!r}, not a callable")
         return make_boxed_func(compiled)
+
+
+def _name(node: fx.Node) -> str:
+    return str(without_token(node).target)
 
 
 def _takes(compiler: Compiler, keyword: str) -> bool:
@@ -214,7 +235,9 @@ def _takes(compiler: Compiler, keyword: str) -> bool:
     return any(parameter.name == keyword for parameter in named)
 
 
-def _table(given: Decompositions | None) -> Callable[[], dict[Any, Callable[..., Any]]]:
+def _table(
+    given: Decompositions | None, kept: Collection[Any]
+) -> Callable[[], dict[Any, Callable[..., Any]]]:
     """A function that builds the table. Mistakes are raised now, but the work is deferred."""
     is_one = isinstance(given, str | Mapping) or basics.overloads(given)
     parts: list[Any] = [given] if is_one else list(given or ())
@@ -225,16 +248,17 @@ def _table(given: Decompositions | None) -> Callable[[], dict[Any, Callable[...,
             raise ValueError(f'decompositions are "core", tables or operators, not {part!r}')
         if not autograd.get_decompositions([part]):
             raise ValueError(f"torch has no decomposition of {part}")
-    return partial(_merged, parts)
+    return partial(_merged, parts, kept)
 
 
-def _merged(parts: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+def _merged(parts: Sequence[Any], kept: Collection[Any]) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {}
     for part in parts:
         if isinstance(part, Mapping):
             table |= {op: f for key, f in part.items() for op in basics.overloads(key) or [key]}
         elif isinstance(part, str):
-            table |= autograd.core_aten_decompositions()
+            core = dict(autograd.core_aten_decompositions().items())
+            table |= {op: function for op, function in core.items() if op not in kept}
         else:
             table |= autograd.get_decompositions([part])
     return table
@@ -248,8 +272,13 @@ def _support_test(supported: Any) -> Callable[[fx.Node], bool] | None:
             f"supported is a set of operators or a predicate on nodes, not {supported!r}"
         )
     targets = {op for target in supported for op in basics.overloads(target) or [target]}
-    return partial(_is_among, targets)
+    return _Listed(targets, set(supported))
 
 
-def _is_among(targets: set[Any], node: fx.Node) -> bool:
-    return node.target in targets
+@dataclass(frozen=True)
+class _Listed:
+    targets: set[Any]
+    as_given: set[Any]
+
+    def __call__(self, node: fx.Node) -> bool:
+        return node.target in self.targets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 
 from torch import fx
@@ -9,6 +10,8 @@ from torch import fx
 from .._common.frames import parse_frames, user_frame
 
 __all__ = ["Fallback", "FallbackError", "FallbackWarning"]
+
+log = logging.getLogger("aot_utils")
 
 
 class FallbackWarning(UserWarning):
@@ -32,6 +35,18 @@ class Fallback:
     def __str__(self) -> str:
         place = f" at {self.file}:{self.line}" if self.file else ""
         return f"{self.operator or 'a graph'}{place} ({self.kind}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class Division:
+    """What is logged for a graph: how many operators the compiler took, and which it did not."""
+
+    kind: str
+    compiled: int
+    left: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.kind} graph: {self.compiled} operators compiled, {len(self.left)} in PyTorch"
 
 
 def place_of(*nodes: fx.Node) -> tuple[str | None, int | None]:

@@ -17,10 +17,12 @@ from .values import call_boxed, is_bookkeeping, is_view
 
 def unsupported_nodes(gm: fx.GraphModule, supported: Callable[[fx.Node], bool]) -> list[fx.Node]:
     """The operators that `supported` refuses. It is asked about an effect, not its wrapper."""
+    return [node for node in operators(gm) if not supported(without_token(node))]
+
+
+def operators(gm: fx.GraphModule) -> list[fx.Node]:
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
-    return [
-        n for n in calls if n.target is not operator.getitem and not supported(without_token(n))
-    ]
+    return [node for node in calls if node.target is not operator.getitem]
 
 
 def does_work(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,10 @@ _CALLERS = (
     Path(torch.__file__).parent / "_functorch",
     Path(torch.__file__).parent / "autograd",
     Path(__file__).parent / "cases",
+    Path(__file__).parent / "observing.py",
 )
 _LONGEST_LINE = 300
+CONTROL = "aot_eager"
 
 
 @dataclass
@@ -42,6 +44,38 @@ class Verdict:
     actual: str | None = None
     key: str | None = None
     fallback: str | None = None
+    cause: str | None = None
+    program: str | None = None
+    torch_fault: bool = False
+    modes: dict[str, Result] = field(default_factory=dict)
+    share: float | None = None
+    missing: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The backend under test. `loading` is code that names it; `announce` takes each script."""
+
+    backend: str | Callable[..., Any]
+    loading: str
+    announce: Callable[[str], object]
+
+    def judged(self, verdict_for: Callable[[Any], Verdict]) -> Verdict:
+        """With the blame: it is torch's if the graph fares no better when it is run as traced."""
+        verdict = verdict_for(self.backend)
+        if verdict.result not in ("wrong", "refused"):
+            return verdict
+        is_torchs = self.backend == CONTROL or verdict_for(CONTROL).result == verdict.result
+        return replace(verdict, torch_fault=is_torchs)
+
+
+def judge_case(case: Case, device: str, subject: Subject) -> Verdict:
+    subject.announce(case.program(subject.loading, device, None))
+    verdict = subject.judged(lambda backend: judge(case, backend, device))
+    if verdict.result == "pass":
+        return verdict
+    cause = case.cause if verdict.result in ("wrong", "warning") else None
+    return replace(verdict, cause=cause, program=case.program(subject.loading, device, verdict.key))
 
 
 def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict:
@@ -64,19 +98,23 @@ def judge(case: Case, backend: str | Callable[..., Any], device: str) -> Verdict
     def compile(target: Callable[..., Any], fullgraph: bool = True, **settings: Any) -> Any:
         return torch.compile(target, backend=backend, fullgraph=fullgraph, **settings)
 
-    with _restoring_state():
+    with restoring_state():
         torch.compiler.reset()
         try:
             expected = function(lambda target, **_: target, seeded())
         except Exception as error:
             return Verdict("refused", f"eager cannot run this on {device}: {_line(error)}")
-        graphs = checking.graphs_compiled()
-        try:
-            with _watching_for_fallbacks() as messages:
-                actual = function(compile, seeded())
-            verdict = _compare(expected, actual)
-        except Exception as error:
-            return _error_verdict(error)
+        return attempt(lambda: _compare(expected, function(compile, seeded())))
+
+
+def attempt(compile_and_compare: Callable[[], Verdict]) -> Verdict:
+    """Its verdict, unless it raises or the work was not the backend's."""
+    graphs = checking.graphs_compiled()
+    try:
+        with _watching_for_fallbacks() as messages:
+            verdict = compile_and_compare()
+    except Exception as error:
+        return _error_verdict(error)
     if verdict.result == "wrong":
         return verdict
     if checking.graphs_compiled() == graphs:
@@ -143,7 +181,7 @@ def _watching_for_fallbacks() -> Iterator[list[str]]:
 
 
 @contextmanager
-def _restoring_state() -> Iterator[None]:
+def restoring_state() -> Iterator[None]:
     """So that a backend which changes torch's settings fails only the case that looks at them."""
     dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
     precision = torch.get_float32_matmul_precision()

@@ -38,7 +38,7 @@ def compile_with_autograd(
             fw_compiler=corrections.copying_overwritten_inputs(compilers["forward"]),
             bw_compiler=corrections.without_autocast(compilers["backward"]),
             inference_compiler=compilers["inference"],
-            decompositions=decompositions,
+            decompositions=corrections.with_true_logsumexp(decompositions),
             partition_fn=partition,
         )(gm, example_inputs)
 

@@ -9,9 +9,10 @@ import torch
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental._backward_state import BackwardState
+from torch.testing._comparison import default_tolerances
 from torch.utils import _pytree as pytree
 
-__all__ = ["INTERNAL_TYPES", "Operator", "OperatorPacket", "pytree"]
+__all__ = ["INTERNAL_TYPES", "Operator", "OperatorPacket", "default_tolerances", "pytree"]
 
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
@@ -76,3 +77,8 @@ def has_plain_signature(gm: torch.fx.GraphModule) -> bool:
 
 def is_token_input(node: torch.fx.Node) -> bool:
     return type(node.meta.get("desc")).__name__ in ("ForwardTokenAOTInput", "BackwardTokenAOTInput")
+
+
+def is_dispatched(op: Operator) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))

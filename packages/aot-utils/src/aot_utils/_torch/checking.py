@@ -1,4 +1,4 @@
-"""What the checker asks of Dynamo."""
+"""What the checker asks of Dynamo and of the dispatcher."""
 
 from __future__ import annotations
 
@@ -11,6 +11,10 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.backends import registry
 from torch._dynamo.utils import counters
+
+from .basics import is_dispatched, overloads
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def graphs_compiled() -> int:
@@ -47,3 +51,18 @@ def reduce_operator(value: object) -> Any:
 
 def _operator(name: str) -> Any:
     return reduce(getattr, name.split("."), torch.ops)
+
+
+def is_composite(name: str) -> bool:
+    """Whether this ATen operator only calls others."""
+    known = [op for op in overloads(getattr(torch.ops.aten, name, None)) if is_dispatched(op)]
+    known = [op for op in known if not any(a.is_out for a in op._schema.arguments)]
+    return bool(known) and all(op.has_kernel_for_dispatch_key(_COMPOSITE) for op in known)
+
+
+def computes(name: str) -> bool:
+    """Whether this ATen operator does more than allocate, or make a view."""
+    is_view = any(op.is_view for op in overloads(getattr(torch.ops.aten, name, None)))
+    return not (
+        is_view or "empty" in name or name.endswith(("_view", "resize_", "strided_", "set_"))
+    )

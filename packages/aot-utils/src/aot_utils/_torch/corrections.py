@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._functorch import config
 from torch._prims_common import clone_preserve_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -76,6 +77,42 @@ def keep_clones_of_inputs(joint: fx.Graph) -> None:
     for node in joint.find_nodes(op="call_function", target=aten.clone.default):
         if node.meta.get("partitioner_tag") != "is_backward" and _storage(node.args[0]) in inputs:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def with_true_logsumexp(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+    """Torch's decomposition of attention on a CPU is made for inference.
+
+    Its second result is the attention weights, which the backward takes for their logsumexp.
+    """
+    op = aten._scaled_dot_product_flash_attention_for_cpu.default
+    if op not in table or table[op] is not decomposition_table.get(op):
+        return table
+
+    def attention(
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        attn_mask: torch.Tensor | None = None,
+        scale: float | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        given = {"attn_mask": attn_mask, "scale": scale}
+        result, _ = table[op](query, key, value, dropout_p, is_causal, **given)
+        wide = torch.promote_types(query.dtype, torch.float32)
+        keys = key.to(wide).repeat_interleave(query.shape[1] // key.shape[1], 1)
+        scores = query.to(wide) @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if attn_mask is not None:
+            scores = scores + attn_mask
+        if is_causal:
+            future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+            scores = scores.masked_fill(future, -torch.inf)
+        sums = scores.logsumexp(-1)
+        # As the kernel gives it: 0 for a row that is all masked, and with the heads innermost.
+        return result, sums.masked_fill(sums == -torch.inf, 0).mT.contiguous().mT
+
+    return {**table, op: attention}
 
 
 def check_one_hot_classes(gm: fx.GraphModule) -> None:

@@ -97,6 +97,20 @@ def with_gradients(compile: Compile, rand: Rand) -> Seen:
 
 
 @case("mutation")
+def after_a_clone(compile: Compile, rand: Rand) -> Seen:
+    """The backward reads an input in place of its clone, though the input has been written to."""
+
+    def f(x: Tensor, w: Tensor) -> Tensor:
+        y = x.clone() * w
+        x.mul_(3)
+        return y
+
+    x, w = rand(4), rand(4, requires_grad=True)
+    compile(f)(x, w).sum().backward()
+    return {"input": x, "gradient": w.grad}
+
+
+@case("mutation")
 def inputs_left_alone(compile: Compile, rand: Rand) -> Seen:
     """An input's memory is reused for a result."""
     x = rand(4, 4)

@@ -46,6 +46,21 @@ def autocast(compile: Compile, rand: Rand) -> Seen:
 
 
 @case("modes")
+def autocast_off_in_backward(compile: Compile, rand: Rand) -> Seen:
+    """The backward of a region that switches autocast off is traced under the outer one."""
+
+    def f(x: Tensor, w: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return x @ w
+
+    x, w = rand(4, 8), rand(8, 4, requires_grad=True)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = compile(f)(x, w)
+    y.backward(rand(4, 4))
+    return {"result": y, "gradient": w.grad}
+
+
+@case("modes")
 def autocast_training(compile: Compile, rand: Rand) -> Seen:
     """The backward computes in another dtype than the forward saved."""
 

@@ -1,0 +1,1 @@
+"""Small models of common architectures, through a backend."""

@@ -1,0 +1,1 @@
+"""Each operator of torch's OpInfo database, through a backend."""
