@@ -95,6 +95,32 @@ def test_fused_attention_lists_the_lines_it_replaced(traced):
     assert call.flops == 2 * 2 * (2 * 4 * 16 * 16 * 32)
 
 
+def test_each_node_is_in_the_call_that_computes_it(traced):
+    def f(x, weight):
+        return F.layer_norm(x, (64,)) @ weight, (x != 1).cumsum(-1), (x + 1).sort()
+
+    [graph] = traced(lambda: torch.compile(f)(torch.randn(8, 64), torch.randn(64, 4))).graphs
+    kinds = {
+        node.op: {call.kind for call in graph.calls if node.name in call.nodes}
+        for node in graph.nodes
+    }
+    assert kinds["aten.rsqrt"] == kinds["aten.ne"] == {"cpp"}
+    assert kinds["aten.cumsum"] == kinds["aten.sort"] == {"fallback"}
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_scatter_does_not_move_its_whole_table(traced, deterministic, request):
+    def f(table, other, index, rows):
+        table.index_put_((index,), rows.sin(), accumulate=True)
+        other[index] = rows.cos()
+
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(deterministic)
+    tables, rows = [torch.zeros(10_000, 16) for _ in range(2)], torch.ones(4, 16)
+    [graph] = traced(lambda: torch.compile(f)(*tables, torch.arange(4), rows)).graphs
+    assert 4 * rows.nbytes <= sum(call.bytes for call in graph.calls) <= 12 * rows.nbytes
+
+
 def test_frozen_weights(traced):
     class Net(nn.Module):
         def __init__(self):

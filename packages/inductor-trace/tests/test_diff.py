@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import inductor_trace
+from inductor_trace._analysis.diff.graphs import _line_times
+from inductor_trace._analysis.diff.model import Line
 
 from .support import cli
 
@@ -221,6 +223,28 @@ def test_time_counts_only_past_a_threshold(version, tmp_path):
     inductor_trace.check(base, against=slow, time_threshold=10)
     with pytest.raises(inductor_trace.CheckError, match=r"base\.py:5: Time slower"):
         inductor_trace.check(slow, against=base, time_threshold=10)
+
+
+def test_an_edited_line_is_compared_with_what_it_was(version, tmp_path):
+    result = cli("diff", version("base"), version("activation"), "--json")
+    lines = [item for time in json.loads(result.stdout)["times"] for item in time["lines"]]
+    assert lines and all(item["before_us"] and item["after_us"] for item in lines)
+    cli("diff", version("base"), version("activation"), "-o", tmp_path / "diff.html")
+    titles = re.findall(r"<h2>([\w ]+)", (tmp_path / "diff.html").read_text())
+    assert titles[:4] == ["Step time", "Kernel time", "Peak memory", "Compile time"]
+
+
+@pytest.mark.parametrize("added", [[], ["z = other(y)"]])
+def test_an_edited_line_is_found_also_where_lines_have_moved(added):
+    def side(first, *codes):
+        return {c: (Line("a.py", n, f"a.py:{n}", c), float(n)) for n, c in enumerate(codes, first)}
+
+    old = side(1, "x = up(x)", "y = gelu(x)", "return down(y)")
+    new = side(11, "x = up(x)", "y = relu(x)", *added, "return down(y)")
+    found = {item.line.code: item.before_us for item in _line_times(old, new)}
+    assert found == {"x = up(x)": 1, "y = relu(x)": 2, "return down(y)": 3} | dict.fromkeys(
+        added, 0
+    )
 
 
 def test_the_page_of_a_diff_keeps_text_as_text(version, training, tmp_path):

@@ -75,6 +75,11 @@ def asking_for_an_inference_tensor(fixed):
     reporting(lambda: X.is_inference(), fixed)
 
 
+@advised("Remove its call")
+def asking_for_a_break(fixed):
+    eager(lambda x: (x + 1, fixed or torch._dynamo.graph_break(), x * 2))(X)
+
+
 @advised("Hold the lock")
 def lock(fixed):
     held = threading.RLock()

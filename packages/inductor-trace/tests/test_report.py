@@ -23,7 +23,7 @@ def browser():
 @pytest.fixture
 def open_report(browser, tmp_path):
     """Opens a copy of a report alone in a folder. No error and no other request may follow."""
-    context = browser.new_context(offline=True, viewport={"width": 1400, "height": 900})
+    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 720})
     page = context.new_page()
     problems, requests = [], []
     page.on("pageerror", lambda error: problems.append(error))
@@ -41,9 +41,9 @@ def open_report(browser, tmp_path):
     assert page.evaluate("window.hacked") is None
     context.close()
     assert problems == []
-    assert [url for url in requests if not url.startswith("data:")] == [
+    assert {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {
         (tmp_path / "alone.html").as_uri()
-    ]
+    }
 
 
 @pytest.fixture
@@ -69,11 +69,15 @@ def test_kernels_sort_and_filter(page, training):
     first = page.locator("#view-kernels tbody tr td:first-child")
     count = sum(len(graph.calls) for graph in training.trace.graphs)
     page.click("th >> text='#'")
-    assert first.all_inner_texts() == [str(n) for n in range(count, 0, -1)]
+    expect(first).to_have_text([str(n) for n in range(count, 0, -1)])
     page.click("th >> text='#'")
-    assert first.all_inner_texts() == [str(n) for n in range(1, count + 1)]
+    expect(first).to_have_text([str(n) for n in range(1, count + 1)])
     page.get_by_label("Filter").fill("blocks.0.UP")
     expect(first).to_have_count(2)
+    page.get_by_label("Filter").fill("backward  blocks.0.up ")
+    expect(first).to_have_count(1)
+    page.get_by_label("Filter").fill("no such")
+    expect(page.locator("#view-kernels")).to_contain_text("No row has")
     page.get_by_label("Filter").fill("")
     for grouping, cell in [
         ("Line", "self.up(x)"),
@@ -86,11 +90,11 @@ def test_kernels_sort_and_filter(page, training):
 
 def test_a_click_in_any_pane_highlights_the_other_two(page, training):
     page.click("nav >> text=Source")
-    page.get_by_label("Graph").select_option("0")
+    page.get_by_label("Graph", exact=True).select_option("0")
     page.click(f"#pane-source [data-line='{line_of(training.script, 'gate')}'] .gutter")
     expect(main(page, "graph")).to_contain_text("aten.erf(")
     expect(main(page, "code")).to_contain_text("cpp_fused_erf")
-    expect(page.locator("#call")).to_contain_text("4 calls selected")
+    expect(page.locator("#calls")).to_contain_text("4 calls selected")
 
     page.locator("#pane-graph .row.live", has_text="aten.tanh(").first.locator(".gutter").click()
     expect(main(page, "source")).to_contain_text("narrow.tanh()")
@@ -107,8 +111,8 @@ def test_a_click_in_any_pane_highlights_the_other_two(page, training):
 def test_a_line_leads_to_its_backward(page):
     page.get_by_label("Search").fill("wide.erf")
     page.locator("#results a").first.click()
-    page.locator("#call tr", has_text="backward").first.click()
-    expect(page.get_by_label("Graph")).to_have_value("1")
+    page.locator("#calls tr", has_text="backward").first.click()
+    expect(page.get_by_label("Graph", exact=True)).to_have_value("1")
     expect(page.locator("#pane-graph .row.main", has_text="aten.exp(")).to_be_visible()
 
 
@@ -124,6 +128,143 @@ def test_search_finds_kernels_modules_and_generated_code(page):
     expect(results).to_contain_text("Generated code")
     search.press("Enter")
     expect(main(page, "code")).to_contain_text("args.clear()")
+
+
+def shown(page):
+    """All that the page shows, once it is drawn."""
+    page.wait_for_selector("body[aria-busy=false]")
+    marked = page.locator("main > :visible :is(.row.main, .chosen, .current, [aria-pressed=true])")
+    parts = page.locator("main > :visible :is(#selection, #drawing, table, option:checked)")
+    return marked.all_text_contents(), parts.all_text_contents()
+
+
+def test_the_address_holds_all_that_is_shown(page):
+    need("dot")
+    steps = [
+        lambda: page.click("nav >> text=Kernels"),
+        lambda: page.get_by_role("button", name="Line", exact=True).click(),
+        lambda: page.click("th:visible >> text='Code'"),
+        lambda: page.locator("tr.opens:visible", has_text="wide.erf").click(),
+        lambda: page.locator("#calls tr", has_text="backward").first.click(),
+        lambda: page.click("nav >> text=Diagrams"),
+        lambda: page.click("text=FX graph by kernel"),
+        lambda: page.locator("#drawing text", has_text="aten.exp").first.click(),
+    ]
+    seen = []
+    for step in steps:
+        step()
+        seen.append((page.url, shown(page)))
+    assert len({url for url, _ in seen}) == len(steps)
+    for url, expected in reversed(seen):
+        page.wait_for_url(lambda now, url=url: now == url)
+        page.evaluate("() => new Promise(requestAnimationFrame)")
+        assert shown(page) == expected
+        page.reload()
+        assert shown(page) == expected
+        page.go_back()
+
+
+def test_any_address_shows_something(page):
+    kinds = "call", "kernel", "module", "line", "graph", "pair", "node", "code", "step", "valueOf"
+    words = "", "0", "1:99999", "0:constructor", "-1:x:y", "99999:0"
+    for view in ("explore", "diagrams"):
+        for select in (f"{kind}:{word}" for kind in kinds for word in words):
+            address = f"#{view}?select={select}&call=1e9&file=9&part=-1&zoom=x&diagram=toString"
+            page.evaluate("address => (history.replaceState(0, '', address), render())", address)
+            expect(page.locator(f"#view-{view} .card").first).to_be_visible()
+
+
+def test_by_keyboard_alone(page):
+    need("dot")
+    press = page.keyboard.press
+    press("/")
+    page.keyboard.type("aten.")
+    expect(page.locator("#results h3").last).to_contain_text("backward")
+    for _ in range(9):
+        press("ArrowDown")
+    expect(page.locator(":focus")).to_contain_text("more")
+    press("Enter")
+    line = page.locator(":focus").inner_text()
+    press("Enter")
+    expect(main(page, "graph")).to_contain_text(line)
+
+    page.get_by_label("Lines: Source").focus()
+    before = main(page, "source").inner_text()
+    press("ArrowDown")
+    press("Enter")
+    expect(main(page, "source")).not_to_have_text(before)
+
+    page.locator("#calls .current").focus()
+    press("ArrowDown")
+    press("Enter")
+    expect(page.locator("#calls .current")).to_be_focused()
+
+    page.get_by_role("link", name="Diagrams").press("Enter")
+    centre = "e => (e.scrollTop + e.clientHeight / 2) / e.scrollHeight"
+    shown(page)
+    page.locator("#drawing").evaluate("e => (e.scrollTop = e.scrollHeight / 3)")
+    place = page.locator("#drawing").evaluate(centre)
+    page.get_by_label("Zoom in").press("Enter")
+    shown(page)
+    expect(page.get_by_label("Zoom in")).to_be_focused()
+    assert page.locator("#drawing").evaluate(centre) == pytest.approx(place, abs=0.01)
+    press("Tab")
+    expect(
+        page.locator("#drawing .chosen:focus polygon, #drawing .chosen:focus path").first
+    ).to_have_css("stroke-width", "3px")
+    press("ArrowUp")
+    press("Enter")
+    expect(page.locator("#view-explore")).to_be_focused()
+
+
+@pytest.mark.parametrize("diagram", ["graph_diagram", "orig_fx_graph_diagram"])
+def test_each_node_of_a_diagram_leads_to_the_line_that_it_names(page, diagram):
+    need("dot")
+    pairs = page.evaluate(
+        """async (diagram) => {
+          const pairs = [];
+          for (let index = 0; ; index++) {
+            await go({ view: "diagrams", diagram, select: "graph:1", part: 0 });
+            const node = document.querySelectorAll('#drawing .node[id^="call-"]')[index];
+            if (!node) return pairs;
+            node.dispatchEvent(new MouseEvent("click", { bubbles: true }));
+            await render();
+            const marked = document.querySelector("#pane-source .row.main");
+            pairs.push([node.textContent.match(/train.py:(\\d+)/)[1], marked.dataset.line]);
+          }
+        }""",
+        diagram,
+    )
+    assert len({named for named, _ in pairs}) > 3
+    assert [marked for _, marked in pairs] == [named for named, _ in pairs]
+
+
+def test_the_roofline_has_each_call_and_leads_to_it(page, training):
+    calls = [call for graph in training.trace.graphs for call in graph.calls if call.flops]
+    expect(page.locator("#roofline circle")).to_have_count(len(calls))
+    expect(page.locator(".stacked").first).to_contain_text("%")
+    page.locator("#roofline circle").first.press("Enter")
+    expect(page.locator("#call h2").first).to_contain_text(
+        max(calls, key=lambda c: c.total_us).kernel
+    )
+
+
+def test_the_peak_of_memory_leads_to_its_line(open_report, traced):
+    import torch
+
+    def train():
+        model = torch.nn.Linear(64, 64)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            loss = model(torch.ones(8, 64)).sum()
+            torch.ones(1_000_000)
+            loss.backward()
+            optimizer.step()
+
+    traced(train, memory=True)
+    page = open_report(traced.folder)
+    page.click(".peak a")
+    expect(main(page, "source")).to_contain_text("torch.ones(1_000_000)")
 
 
 def test_source_text_stays_text(page):
@@ -173,6 +314,27 @@ def test_a_trace_with_only_a_graph_break(open_report, traced):
         page.click(f"nav >> text={view}")
     page.locator(".finding a").click()
     expect(main(page, "source")).to_contain_text('print(end="")')
+    expect(page.locator("#selection")).to_contain_text("Move it out of the function")
+    page.click("nav >> text=Diagrams")
+    expect(page.locator("#drawing")).to_contain_text("nothing to draw")
+    page.get_by_label("Search").fill("builtin operator")
+    expect(page.locator("#results")).to_contain_text("Breaks, recompiles and failures (1)")
+
+
+def test_a_failure_shows_its_traceback_and_what_to_do(open_report, traced):
+    import torch
+
+    def backend(gm, inputs):
+        raise ValueError("no way")
+
+    with pytest.raises(Exception, match="no way"):
+        traced(lambda: torch.compile(lambda x: -x, backend=backend)(torch.ones(1)))
+    page = open_report(traced.folder)
+    page.locator(".finding a").click()
+    expect(main(page, "source")).to_contain_text('raise ValueError("no way")')
+    expect(page.locator("#selection")).to_contain_text("aoti-minifier diagnose")
+    page.click("#selection >> text=Traceback")
+    expect(page.locator("#selection pre")).to_contain_text("in backend")
 
 
 def test_an_imported_log_has_the_same_views(open_report, training, tmp_path):
@@ -183,6 +345,7 @@ def test_an_imported_log_has_the_same_views(open_report, training, tmp_path):
     expect(main(page, "source")).to_contain_text("wide.erf()")
     expect(page.locator("#selection")).to_contain_text("not recorded in a log")
     expect(page.locator("#selection")).not_to_contain_text("0 B")
+    expect(page.locator("#view-explore .tag")).to_have_text(["unknown"])
     page.click("nav >> text=Diagrams")
     expect(page.locator("#drawing svg")).to_contain_text("cpp_fused")
 

@@ -105,6 +105,7 @@ def test_the_wrong_and_the_crashed_lose_and_the_code_works_when_pasted(tmp_path)
     assert tag_at(tmp_path / work["file"], work["line"]) == "call"
 
     assert json.loads((tmp_path / "out/tune.json").read_text()) == result
+    assert f"Use {result['best']}" in (tmp_path / "out/report.html").read_text()
     script = tmp_path / "job.py"
     code = (tmp_path / "out/best.py").read_text()
     script.write_text(script.read_text().replace("# PASTE", code))
@@ -373,3 +374,20 @@ def test_only_a_gradient_may_jump_as_larger_roundings_make_it(name, factor, pass
     assert (difference(results(1.0), results(factor), 32, jumps, dtypes=True) is None) == passes
     assert difference(results(1.0), results(factor), 32, is_smooth, dtypes=True)
     assert difference(results(1.0), results(factor), 16, jumps, dtypes=True)
+
+
+def test_the_page_crosses_eager_at_break_even_and_keeps_text_as_text():
+    from inductor_trace._tuning.page import render_tuning, saved
+    from inductor_trace._tuning.result import Candidate, Tuning, Workload
+
+    times = {"call_us": 100.0, "first_calls_us": 5e6, "break_even_calls": 50_000}
+    fast = Candidate(name="<b>fast", code="f(1 < 2)", speedup=2.0, **times)
+    broken = Candidate(name="broken", code="", problem="<img src=x>")
+    counts = {"calls": 1, "shapes": 1, "sampled": 1, "varied": False, "frozen": True}
+    work = Workload(model="Net", task="inference", device="cpu", **counts)
+    page = render_tuning(
+        Tuning(best=fast.name, code=fast.code, workload=work, candidates=(fast, broken))
+    )
+    assert saved(fast, 49_000) < saved(fast, 50_000) == 0 < saved(fast, 1e9) < 0.5
+    assert all(text in page for text in ("50,000 calls", "f(1 &lt; 2)", "Cannot win: &lt;img"))
+    assert "<b>fast" not in page

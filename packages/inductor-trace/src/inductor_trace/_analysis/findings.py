@@ -93,8 +93,9 @@ def why_no_times(trace: Trace, totals: Totals) -> str | None:
 
 
 def _minify(trace: Trace, failure: Failure) -> str:
-    """Only a failure inside Inductor has a graph to shrink."""
-    if not any(graph.failed and graph.compile_id == failure.compile_id for graph in trace.graphs):
+    """Only a failure inside a backend has a graph to shrink."""
+    failed = {graph.compile_id for graph in trace.graphs if graph.failed}
+    if failure.compile_id not in failed and failure.error != "BackendCompilerFailed":
         return ""
     program = "SCRIPT" if trace.imported else shlex.join(trace.command)
     return f"To shrink it and find a workaround: aoti-minifier diagnose -o repro {program}"

@@ -20,6 +20,9 @@ PARAMETER_VARIES = (
 
 # The first pattern that is found in the reason decides.
 _BREAKS = {
+    r"graph_break\(\)|skip function graph_break ": (
+        "This line asks for the break. Remove its call of torch._dynamo.graph_break()."
+    ),
     r"operator `print`|logging\.Logger|builtin `(_warnings\.warn|time\.)|\.is_inference\(\)": (
         "Move it out of the function, or put it under `if not torch.compiler.is_compiling():`, "
         "which skips it."

@@ -233,6 +233,7 @@ class Failure(Struct, frozen=True, kw_only=True):
     """The exception's class."""
     compile_id: str
     details: str = ""
+    traceback: str = ""
 
 
 class FixedSize(Struct, frozen=True):

@@ -64,6 +64,8 @@ class CompileLog:
             self._aot_graphs[records.AOT_GRAPHS[kind]] = text
         elif kind == records.GRAPH_BREAK:
             self.context.graph_break(text)
+        elif kind == records.ERROR:
+            self.context.raised(text)
         elif kind == records.RECOMPILE:
             listed = loose_json(text)
             self.context.recompiled(list(map(str, listed)) if isinstance(listed, list) else text)

@@ -31,6 +31,7 @@ class Context:
     root_variable: str | None = None
     pre_grad_graph: str | None = None
     failed_guards: Sequence[str] | None = None
+    traceback: str = ""
     spans: list[Span] = field(default_factory=list)
 
     @property
@@ -65,6 +66,9 @@ class Context:
             new = (FixedSize(variable(source), frame.file, frame.line) for source in sources)
             self.compile.fixed_sizes = list(dict.fromkeys([*self.compile.fixed_sizes, *new]))
 
+    def raised(self, traceback: str) -> None:
+        self.traceback = traceback
+
     def cache_bypassed(self, facts: object) -> None:
         self.compile.cache_bypass = self.compile.cache_bypass or messages.bypass_reason(facts)
 
@@ -75,9 +79,11 @@ class Context:
 
     def ended(self, metrics: Mapping[str, Any]) -> None:
         compile = self.compile
+        if compile.failure and self.traceback:
+            compile.failure = messages.with_traceback(compile.failure, self.traceback)
         if compile.failure or not metrics.get("fail_type"):
             return
-        failure = messages.failure(compile, metrics, None)
+        failure = messages.failure(compile, metrics, None, self.traceback)
         if compile.recompile and _is_recompile_limit(failure.error, failure.details):
             compile.recompile = replace(compile.recompile, hit_limit=True)
             compile.graph_breaks.clear()

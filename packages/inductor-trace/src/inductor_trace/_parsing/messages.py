@@ -6,12 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._common.frames import user_frame
+from msgspec.structs import replace
+
+from .._common.frames import is_users, user_frame
 from .._format.model import Compile, Failure, Frame, GraphBreak, Recompile
 from .stacks import stack_in
 
 _HEADLINE = re.compile(r"^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.+)", re.MULTILINE)
 _EMPTY_HINTS = ("Please report an issue", "This graph break is fundamental", "This is likely to be")
+_OWN_BACKEND = re.compile(r"backend='(?!inductor')")
 _MAX_DETAILS = 20_000
 
 _SIZE_GUARD = re.compile(r"tensor '(.+)' size mismatch at index (\d+)")
@@ -51,10 +54,15 @@ def recompile(compile: Compile, guards: Sequence[str], callers: Sequence[Frame])
     )
 
 
-def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) -> Failure:
+def failure(
+    compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None, traceback: str = ""
+) -> Failure:
     message = str(metrics.get("fail_reason") or "")
     place = metrics.get("fail_user_frame_filename"), metrics.get("fail_user_frame_lineno")
-    if frame := blamed or user_frame(stack_in(message.partition("from user code:")[2])):
+    frame = blamed or user_frame(stack_in(message.partition("from user code:")[2]))
+    if frame is None and _OWN_BACKEND.match(message):
+        frame = _raised_in(traceback)
+    if frame:
         place = frame.file, frame.line
     elif not place[0]:
         place = compile.file, compile.line
@@ -65,7 +73,18 @@ def failure(compile: Compile, metrics: Mapping[str, Any], blamed: Frame | None) 
         error=str(metrics["fail_type"]).removeprefix("<class '").removesuffix("'>").split(".")[-1],
         compile_id=compile.id,
         details=message[:_MAX_DETAILS],
+        traceback=traceback[-_MAX_DETAILS:],
     )
+
+
+def with_traceback(found: Failure, traceback: str) -> Failure:
+    return replace(found, traceback=traceback[-_MAX_DETAILS:])
+
+
+def _raised_in(traceback: str) -> Frame | None:
+    """The user's innermost frame under Dynamo's call of the backend."""
+    frames = stack_in(traceback.rpartition("in _call_user_compiler\n")[2])
+    return next((frame for frame in reversed(frames) if is_users(frame.file)), None)
 
 
 def bypass_reason(facts: object) -> str | None:

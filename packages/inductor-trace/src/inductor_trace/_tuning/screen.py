@@ -37,6 +37,7 @@ class TuningScreen(Screen):
         if result.lines:
             self._lines(result)
             self._line(f"  All lines and kernels: {(folder / TRACE / REPORT).resolve()}", wrap=True)
+        self._line(f"  As a page: {(folder / REPORT).resolve()}", wrap=True)
         if result.notes:
             self._line()
         for note in result.notes:

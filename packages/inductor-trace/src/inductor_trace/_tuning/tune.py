@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any
 from .._common.files import write_atomic
 from .._common.text import counted, plain
 from .._format import storage, words
+from .._format.layout import REPORT
 from .._format.storage import TraceError
 from .._recording.launch import tuning_variables
+from .page import render_tuning
 from .race import LOGS, TRACE, Race, Settings, run_limited
 from .result import Tuning, Workload
 
@@ -73,6 +75,7 @@ def tune_script(arguments: list[str], settings: Settings, folder: Path, force: b
         for name in (LOGS, TRACE):
             shutil.rmtree(folder / name, ignore_errors=True)
         write_atomic(folder / RESULT, storage.encode(result))
+        write_atomic(folder / REPORT, render_tuning(result))
         write_atomic(folder / CODE, f"{result.code or '# Do not compile.'}\n")
         for name in (LOGS, TRACE) if result.lines else (LOGS,):
             shutil.move(job.with_name(name), folder / name)

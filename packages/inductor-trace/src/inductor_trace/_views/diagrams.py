@@ -30,6 +30,7 @@ STYLES = {
     "compute": {"shape": "box", "style": "filled,rounded", "fillcolor": "#dcf2e0"},
     "fused": {"shape": "box", "style": "filled,rounded,bold", "fillcolor": "#fde8c8"},
 }
+_LIBRARY = ("extern", "fallback")
 _CLUSTER_COLOURS = {"extern": "#dbe9fb", "fallback": "#dbe9fb", "template": "#eadcf8"}
 
 
@@ -88,6 +89,7 @@ def fx_parts(graph: Graph, places: Places) -> Iterator[Part]:
     """A node that several kernels compute again is drawn in each. Views are left out."""
     nodes = {node.name: node for node in graph.nodes}
     order = {name: index for index, name in enumerate(nodes)}
+    in_library = {n for call in graph.calls if call.kind in _LIBRARY for n in call.nodes}
     clusters = []
     for call in graph.calls:
         members = [
@@ -116,7 +118,9 @@ def fx_parts(graph: Graph, places: Places) -> Iterator[Part]:
                     name = f"c{index}n{order[node.name]}"
                     edges += [(drawn[n], name) for n in _operands(node, nodes) if n in drawn]
                     drawn[node.name] = name
-                    text = label(f"{node.op}  {node.value}", _node_place(node, graph, places))
+                    is_copy = call.kind not in _LIBRARY and node.name in in_library
+                    title = f"a copy for {node.op}" if is_copy else f"{node.op}  {node.value}"
+                    text = label(title, _node_place(node, graph, places))
                     cluster.node(name, text, id=f"call-{index}-{order[node.name]}", tooltip=" ")
             dot.edges(edges)
         yield Part(FX, number, tuple(calls), dot.source)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from importlib import resources
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jinja2
 from rich.text import Text
 
 from .._analysis.diff.model import Change, Diff, GraphTime, Line, Measure
 from .._common.text import counted, plain
 from .._format import words
 from .screen import Screen
+from .static import render_page
 
 _CHANGES, _LINES, _NOTES = 20, 3, 3
 
@@ -88,15 +88,32 @@ def listed(names: Sequence[str]) -> str:
 
 
 def render_diff(diff: Diff, before: str, after: str) -> str:
-    page = resources.files(__package__) / "page"
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(duration=words.duration, listed=listed)
-    environment.filters.update(
-        both_times=both_times, percent_change=percent_change, measure_row=measure_row
-    )
-    return environment.from_string((page / "diff.html").read_text("utf-8")).render(
+    filters = both_times, percent_change, listed
+    return render_page(
+        "diff.html",
+        filters,
         diff=diff,
+        totals=list(_totals(diff)),
         headline=headline(diff),
         names=(before, after),
-        style=(page / "report.css").read_text("utf-8"),
     )
+
+
+def _totals(diff: Diff) -> Iterator[dict[str, Any]]:
+    """What the page leads with. One that is missing has no `sides`, and says what it needs."""
+    measures: dict[str, Measure] = {measure.subject: measure for measure in diff.measures}
+    needs = {"step time": "--profile", "kernel time": "--profile", "memory": "--memory"}
+    for subject in (*needs, "compile time"):
+        if measure := measures.get(subject):
+            values, change = (measure.before, measure.after), percent_change(measure)
+        elif subject == "kernel time" and diff.times:
+            values = sum(t.before_us for t in diff.times), sum(t.after_us for t in diff.times)
+            noise = ", within noise" * all(time.within_noise for time in diff.times)
+            graphs = counted(len(diff.times), "graph")
+            change = f"{100 * (values[1] / values[0] - 1):+.0f}%{noise}; one run of {graphs}"
+        else:
+            yield {"title": subject, "needs": needs.get(subject)}
+            continue
+        show = words.size if subject == "memory" else words.duration
+        sides = [(show(value), 100 * value / max(values)) for value in values]
+        yield {"title": subject, "sides": sides, "change": change}

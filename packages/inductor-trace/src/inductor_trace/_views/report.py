@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from msgspec.structs import asdict
 
-from .._analysis import account
+from .._analysis import account, remedies
 from .._analysis.findings import findings, why_no_times
 from .._analysis.ranks import Ranks
 from .._analysis.totals import Total, Totals, compile_phases
@@ -27,17 +28,25 @@ from .._format.gaps import incomplete_note
 from .._format.model import Call, Compile, Graph, Source
 from .._format.places import Places
 from .._format.times import Memory, RunTime
+from .._parsing.operators import is_view
 from . import measured
 from .diagrams import STYLES, Part
 
 _SCRIPTS = (
     "dom.js",
+    "state.js",
+    "table.js",
+    "graph.js",
+    "selection.js",
     "listing.js",
     "measured.js",
+    "roofline.js",
     "summary.js",
     "kernels.js",
+    "details.js",
     "explore.js",
     "diagrams.js",
+    "search.js",
     "main.js",
 )
 _PLACES = 5
@@ -100,6 +109,7 @@ class _Data:
             "unit": totals.unit,
             "imported": trace.imported,
             "whole": totals.whole,
+            "peaks": {c.device or "": c.peaks for g in trace.graphs for c in g.calls if c.peaks},
             "notes": list(filter(None, notes)),
             "gaps": gaps,
             "processes": [{"torch": p.torch, "python": p.python} for p in trace.processes],
@@ -110,7 +120,10 @@ class _Data:
                 for file in places.files
             ],
             "findings": findings(trace, totals, self._ranks.differences),
-            "breaks": trace.graph_breaks,
+            "breaks": [
+                {**asdict(found), "remedy": remedies.for_break(found.reason)}
+                for found in trace.graph_breaks
+            ],
             "recompiles": trace.recompiles,
             "failures": trace.failures,
             "compiles": [
@@ -149,15 +162,24 @@ class _Data:
             "code": storage.read_text(folder / graph.code_file),
             "stacks": [[(self._files[f.file], f.line) for f in o.stack] for o in graph.origins],
             "origins": {node.name: node.origins for node in graph.nodes},
+            "nodes": [(node.name, is_view(node.op)) for node in graph.nodes],
             "calls": [call.nodes for call in graph.calls],
+            "steps": [(step.call, self._source(graph, step.source)) for step in graph.steps],
         }
 
     def _run_time(self, run: RunTime) -> dict[str, Any]:
         notes = [measured.steps(run, self._places), *measured.shapes(run, self._places)[:_PLACES]]
         return {
             "whole": measured.whole_time(run),
+            "step": run.steps and run.steps.median_us,
             "parts": [
-                {"name": account.NAMES[c.part], "time": c.time_us, "share": c.share, "line": c.line}
+                {"part": c.part}
+                | {
+                    "name": account.NAMES[c.part],
+                    "time": c.time_us,
+                    "share": c.share,
+                    "line": c.line,
+                }
                 for c in account.costs(run)
             ],
             "notes": notes + [measured.SLOWED] * bool(self._trace.memory),
@@ -167,6 +189,7 @@ class _Data:
         return {
             "peak": measured.peak(memory, self._places),
             "bytes": memory.peak_bytes,
+            "place": {"file": memory.peak_file, "line": memory.peak_line},
             "roles": measured.roles(memory),
             "lines": memory.lines,
             "step": memory.step,
@@ -226,6 +249,7 @@ class _Data:
             "gb": call.gb_per_s,
             "gflops": call.gflops_per_s,
             "bound": call.bound,
+            "device": call.device,
         }
 
     def _source(self, graph: Graph, source: Source | None) -> dict[str, Any] | None:

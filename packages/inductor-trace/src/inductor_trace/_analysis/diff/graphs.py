@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property
 
 from ..._format.model import Call, Graph, Node
@@ -118,18 +118,7 @@ def time(before: GraphSide, after: GraphSide) -> GraphTime | None:
     """None unless both were timed."""
     if not all(one.graph.runs and one.graph.total_us for one in (before, after)):
         return None
-    lines: dict[Hashable, Line] = {}
-    times: list[dict[Hashable, float]] = []
-    for one in (before, after):
-        times.append({})
-        for call in one.graph.calls:
-            for source in call.sources:
-                (line,) = one.side.lines(source.file, source.line)
-                key = code_of([line])[0] or line.name
-                lines[key] = line
-                part = source.share * call.total_us / one.graph.runs
-                times[-1][key] = times[-1].get(key, 0.0) + part
-    moved = [LineTime(line, *(t.get(key, 0.0) for t in times)) for key, line in lines.items()]
+    moved = list(_line_times(_time_by_line(before), _time_by_line(after)))
     totals = [one.graph.total_us / one.graph.runs for one in (before, after)]
     # First the lines that changed in the same direction as the total.
     moved.sort(key=lambda item: item.after_us - item.before_us, reverse=totals[1] > totals[0])
@@ -138,6 +127,40 @@ def time(before: GraphSide, after: GraphSide) -> GraphTime | None:
     lows, highs = zip(old or (totals[0],) * 2, new or (totals[1],) * 2, strict=True)
     movers, noise = tuple(moved[:_MOVERS]), max(lows) <= min(highs)
     return GraphTime(after.graph.id, totals[0], totals[1], movers, old, new, noise)
+
+
+def _time_by_line(one: GraphSide) -> dict[str, tuple[Line, float]]:
+    """By the line's text, in the order of the source."""
+    found: dict[str, tuple[Line, float]] = {}
+    for call in one.graph.calls:
+        for source in call.sources:
+            (line,) = one.side.lines(source.file, source.line)
+            key = code_of([line])[0] or line.name
+            earlier = found[key][1] if key in found else 0.0
+            found[key] = line, earlier + source.share * call.total_us / one.graph.runs
+    return dict(sorted(found.items(), key=lambda item: (item[1][0].file, item[1][0].line or 0)))
+
+
+def _line_times(
+    old: dict[str, tuple[Line, float]], new: dict[str, tuple[Line, float]]
+) -> Iterator[LineTime]:
+    """A line that was edited is the one that stands between the same two unchanged lines."""
+    was = {key: key for key in new if key in old}
+    keys = list(old), list(new)
+    for _, start, end, new_start, new_end in SequenceMatcher(None, *keys, False).get_opcodes():
+        gone = [key for key in keys[0][start:end] if key not in new]
+        added = [key for key in keys[1][new_start:new_end] if key not in old]
+        if len(gone) == len(added):
+            was.update(zip(added, gone, strict=True))
+            continue
+        for key in added:
+            for close in get_close_matches(key, gone, n=1):
+                was[key] = close
+                gone.remove(close)
+    for key, (line, time_us) in new.items():
+        yield LineTime(line, old[was[key]][1] if key in was else 0.0, time_us)
+    kept = set(was.values())
+    yield from (LineTime(*entry, 0.0) for key, entry in old.items() if key not in kept)
 
 
 def _range(graph: Graph) -> tuple[float, float] | None:

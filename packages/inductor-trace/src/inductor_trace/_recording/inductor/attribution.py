@@ -45,6 +45,9 @@ class Attribution:
             own: Any = getattr(leaf.node, "fx_node", None)
             ends = nodes = [own] if own in work else work[-1:]
         else:
+            # A library call also stands among the origins of the kernel that makes its input.
+            generated = [node for node in work if not self._is_library_call(node)]
+            work = generated if any(map(weight_of, generated)) else work
             members = set(work)
             ends = [node for node in work if members.isdisjoint(node.users)]
             nodes = self._inlined(leaf, work, ends)
@@ -67,15 +70,37 @@ class Attribution:
 
         # A node can be part of `leaf` only if it is fed by what `leaf` reads, or by no tensor.
         fed: set[fx.Node] = set()
+
+        def feeds(node: fx.Node) -> bool:
+            # One result of several, such as a variance, may have no buffer and be no origin.
+            is_part = node.target is operator.getitem and self._buffer(node) is None
+            return node in fed or loaded(node) or (is_part and feeds(node.all_input_nodes[0]))
+
         for node in work:
             tensors = [n for n in node.all_input_nodes if _holds_tensors(n)]
-            if not loaded(node) and (not tensors or any(n in fed or loaded(n) for n in tensors)):
+            if not loaded(node) and (not tensors or any(map(feeds, tensors))):
                 fed.add(node)
+        # What a scatter writes into was made by an earlier loop.
+        if type(getattr(leaf.node, "data", None)).__name__ == "Scatter":
+            fed -= {end.args[0] for end in ends if end.args[0] not in end.args[1:]}  # type: ignore[misc]
         reached = set(ends)
         for node in reversed(work):
             if node in reached:
                 reached.update(n for n in node.all_input_nodes if n in fed)
         return [node for node in work if node in reached]
+
+    def _is_library_call(self, node: fx.Node) -> bool:
+        from torch._inductor import ir
+
+        values = self._lowered.get(node)
+        for value in values if isinstance(values, list | tuple) else [values]:
+            while isinstance(value, ir.MutableBox):
+                value = value.data
+            while isinstance(value, ir.MultiOutput):
+                value = value.inputs[0]
+            if isinstance(value, ir.ExternKernel) and value.fx_node is node:
+                return True
+        return False
 
     def _buffer(self, node: fx.Node) -> str | None:
         """The buffer that the node's value is, or is a view of."""

@@ -81,14 +81,21 @@ class Sizes:
 def moved_bytes(leaves: Sequence[Any], graph: Any, sizes: Sizes) -> sympy.Expr:
     """What fused scheduler nodes read and write, each element once. What stays inside is free."""
     if leaves[0].is_extern():
-        inputs, outputs = _operands(leaves[0].node)
-        return sympy.Add(*(_tensor_bytes(tensor) for tensor in (*inputs, *outputs)))
+        return _library_bytes(leaves[0].node, sizes)
     inside = {leaf.get_name() for leaf in leaves}
     made = {buffer.get_name(): buffer for leaf in leaves for buffer in leaf.get_outputs()}
     accesses: dict[tuple[str, str], dict[Any, sympy.Expr]] = {}
     for leaf in leaves:
+        # A write into a buffer depends on all of it, but reads only what it adds to.
+        targets = {name for buffer in leaf.get_outputs() for name in buffer.get_mutations()}
+        targets |= {leaf.mutation_renames.get(name, name) for name in targets}
+        adds = any(getattr(dep, "mode", None) == "atomic_add" for dep in leaf.read_writes.writes)
         for dep in leaf.read_writes.reads:
-            if dep.name not in made and type(dep).__name__ != "WeakDep":
+            kind = type(dep).__name__
+            if kind == "StarDep" and dep.name in targets:
+                if adds:
+                    accesses.setdefault(("read", dep.name), {})[dep] = loop_elements(leaf)
+            elif dep.name not in made and kind != "WeakDep":
                 accesses.setdefault(("read", dep.name), {})[dep] = elements(dep, leaf, graph)
         for dep in leaf.read_writes.writes:
             buffer = made.get(dep.name)
@@ -100,6 +107,27 @@ def moved_bytes(leaves: Sequence[Any], graph: Any, sizes: Sizes) -> sympy.Expr:
         count = sizes.smaller(sympy.Add(*counts.values()), buffer_elements(name, graph))
         total += count * item_size(name, graph)
     return total
+
+
+def _library_bytes(kernel: Any, sizes: Sizes) -> sympy.Expr:
+    """All of each operand, except for the table of a scatter or a gather."""
+    inputs, outputs = _operands(kernel)
+    moved = [_tensor_bytes(tensor) for tensor in (*inputs, *outputs)]
+    name = target_name(getattr(kernel, "op_overload", None) or "").rpartition(".")[2]
+    if len(inputs) < 2:
+        return sympy.Add(*moved)
+    if type(kernel).__name__ == "IndexPutFallback":
+        touched = moved[1]
+    elif type(kernel).__name__ == "ScatterFallback":
+        touched = _product(inputs[1].get_size()) * inputs[0].get_dtype().itemsize
+    elif name in ("index", "index_select", "gather", "embedding") and outputs:
+        touched = moved[len(inputs)]
+    elif name in ("_embedding_bag", "_embedding_bag_forward_only"):
+        count = _product([*inputs[1].get_size(), *inputs[0].get_size()[1:]])
+        touched = count * inputs[0].get_dtype().itemsize
+    else:
+        touched = moved[0]
+    return sympy.Add(sizes.smaller(moved[0], touched), *moved[1:])
 
 
 def elements(dep: Any, leaf: Any, graph: Any) -> sympy.Expr:

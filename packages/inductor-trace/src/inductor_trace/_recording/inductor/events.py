@@ -57,6 +57,8 @@ def _compile_record(
         session.save_compile(context)
     elif name == records.GRAPH_BREAK:
         context.graph_break(payload())
+    elif name == records.ERROR:
+        context.raised(payload())
     elif name == records.RECOMPILE:
         context.recompiled(payload())
     elif name == records.FIXED_SIZE:

@@ -3,8 +3,10 @@
 
 let trace;
 
+const SHAPES = new Set(["svg", "g", "path", "circle", "text"]);
+
 function h(tag, attributes, ...children) {
-  const element = document.createElement(tag);
+  const element = SHAPES.has(tag) || tag === "title" ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value != null && value !== false) element.setAttribute(name, value);
@@ -15,6 +17,38 @@ function h(tag, attributes, ...children) {
 
 function fill(element, ...children) {
   element.replaceChildren(...children.flat(9).filter((child) => child != null && child !== false));
+}
+
+// As `fill`, but an element with a `data-key` takes over the focus, scrolling and opening of its predecessor.
+function refill(element, ...children) {
+  const keyed = () => [element, ...element.querySelectorAll("[data-key]")];
+  const before = new Map(keyed().map((old) => [old.dataset.key, [old.scrollLeft, old.scrollTop, old.open, old === document.activeElement]]));
+  fill(element, children);
+  for (const now of keyed().reverse()) {
+    const [left, top, open, focused] = before.get(now.dataset.key) ?? [];
+    if (open) now.open = true;
+    if (left || top) now.scrollTo(left, top);
+    if (focused) now.focus({ preventScroll: true });
+  }
+}
+
+// One stop of the Tab key for all `items`. The arrow keys move among them, and Enter clicks.
+function roving(container, items, first = items[0]) {
+  items.forEach((item) => item.setAttribute("tabindex", item === first ? 0 : -1));
+  container.addEventListener("keydown", (event) => {
+    const at = items.indexOf(event.target);
+    const to = { ArrowDown: at + 1, ArrowRight: at + 1, ArrowUp: at - 1, ArrowLeft: at - 1, Home: 0, End: items.length - 1 }[event.key];
+    if (at < 0 || event.altKey || (to == null && event.key !== "Enter")) return;
+    event.preventDefault();
+    if (to == null) event.target.dispatchEvent(new MouseEvent("click", { bubbles: true }));
+    else items[to]?.focus();
+  });
+  return container;
+}
+
+function push(map, key, value) {
+  if (!map.has(key)) map.set(key, []);
+  map.get(key).push(value);
 }
 
 const unpacked = new Map();
@@ -52,32 +86,10 @@ const fileIndex = (path) => trace.files.findIndex((file) => file.path === path);
 const dim = (...children) => h("span", { class: "dim" }, children);
 const boundTag = (bound) => bound && h("span", { class: `tag ${bound}` }, bound);
 
-function action(run) {
-  return (event) => {
-    event.preventDefault();
-    event.stopPropagation();
-    run();
-  };
-}
-
-function placeLink(file, line, graph) {
-  if (!trace.files[file] || !line) return dim("no source line");
-  const title = `${trace.files[file].path}:${line}`;
-  const onclick = action(() => explore.selectLine(file, line, graph));
-  return h("a", { href: "#explore", class: "mono", title, onclick }, placeName(file, line));
-}
-
-function sourceLink(source, graph) {
-  if (!source) return dim("no source line");
-  const title = "The compiler kept no line for this work; this is the line of a neighbouring node";
-  return [placeLink(source.file, source.line, graph), source.inferred && h("span", { title }, "~")];
-}
-
 // The end of a long name is what distinguishes it, so the middle is cut.
-function kernelName(name) {
-  const cut = Math.max(0, name.length - 6);
-  return h("span", { class: "mono", title: name, style: "display:flex" },
-    h("span", { class: "clip" }, name.slice(0, cut)), name.slice(cut));
+function clipped(text, kept = 6) {
+  const cut = Math.max(0, text.length - kept);
+  return h("span", { class: "mono ends", title: text }, h("span", { class: "clip" }, text.slice(0, cut)), text.slice(cut));
 }
 
 function bar(share, most, bound) {
@@ -92,56 +104,4 @@ function card(title, remark, ...children) {
 function wide(element) {
   element.classList.add("wide");
   return element;
-}
-
-const FIRST_ROWS = 200;
-
-// A column is {title, width, value, show, number, wrap}; a click on its title sorts by `value`.
-function table(columns, rows, { open, limit = FIRST_ROWS, current, bare } = {}) {
-  rows = [...rows];
-  const body = h("tbody");
-  const more = h("a", { href: "#", onclick: action(() => draw((limit += FIRST_ROWS * 5))) });
-  const titles = columns.map((column) =>
-    h("th", {
-      class: column.number && "number", title: column.help, tabindex: 0,
-      onclick: (event) => sort(column, event.currentTarget),
-      onkeydown: (event) => event.key === "Enter" && sort(column, event.currentTarget),
-    }, column.title));
-
-  function sort(column, title) {
-    const before = title.getAttribute("aria-sort");
-    const numeric = rows.some((row) => typeof column.value(row) === "number");
-    const down = before ? before === "ascending" : numeric;
-    titles.forEach((other) => other.removeAttribute("aria-sort"));
-    title.setAttribute("aria-sort", down ? "descending" : "ascending");
-    const texts = new Intl.Collator(undefined, { numeric: true });
-    rows.sort((one, other) => {
-      const [a, b] = [column.value(one), column.value(other)];
-      if (a == null || b == null) return (a == null) - (b == null);
-      return (down ? -1 : 1) * (numeric ? a - b : texts.compare(a, b));
-    });
-    draw();
-  }
-
-  function draw() {
-    fill(body, rows.slice(0, limit).map((row) =>
-      h("tr", open && {
-        class: row === current ? "opens current" : "opens", tabindex: 0,
-        onclick: () => open(row),
-        onkeydown: (event) => event.key === "Enter" && open(row),
-      }, columns.map((column) =>
-        h("td", { class: column.number ? "number" : column.wrap && "wrap" },
-          (column.show ?? column.value)(row))))));
-    more.textContent = rows.length > limit ? `Show ${rows.length - limit} more` : "";
-  }
-
-  draw();
-  const widths = columns.map(({ width }) => h("col", width && { style: `width:${width}` }));
-  return [h("table", null, h("colgroup", null, widths), !bare && h("thead", null, h("tr", null, titles)), body), more];
-}
-
-function graphChooser(choose) {
-  const options = trace.graphs.map((graph, index) =>
-    h("option", { value: index }, `${graph.id} (${graph.failed ? "failed" : counted(graph.calls.length, "call")}${graph.ranks ? `; ${graph.ranks}` : ""})`));
-  return h("select", { "aria-label": "Graph", onchange: (event) => choose(+event.target.value) }, options);
 }
