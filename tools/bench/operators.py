@@ -23,8 +23,8 @@ WRONG = Path(__file__).parents[2] / "packages/aot-utils/tests/wrong_operators.py
 OUT = Path("out/scorecard")
 # Each of Inductor's samples takes seconds, and OpenVINO falls back to Inductor.
 SCORECARD = {
-    "aot_eager": [],
-    "npugraph": [],
+    "aot_eager": ["--modes", "forward,backward"],
+    "npugraph": ["--samples", "2"],
     "openvino": ["--modes", "forward", "--samples", "2"],
     "inductor": ["--modes", "forward,backward", "--samples", "2", "-k", "every 20th"],
 }
@@ -102,10 +102,11 @@ def speed(jobs: str) -> None:
         return time.perf_counter() - start
 
     before, start = [importing() for _ in range(3)], time.perf_counter()
-    results = check("aot_eager", "--ops", "--modes", "forward,backward", "-j", jobs)
+    saved = "-o", str(OUT / "aot_eager-ops"), "--force"
+    results = check("aot_eager", "--ops", *SCORECARD["aot_eager"], "-j", jobs, *saved)
     seconds = time.perf_counter() - start
     base = median(before + [importing() for _ in range(3)])
-    print(f"{seconds:.0f} s, {seconds / base:.0f}x the import's {base:.1f} s", results["counts"])
+    print(f"{seconds:.0f} s, {seconds / base:.0f}x the import's {base:.1f} s", failures(results))
 
 
 def scorecard(jobs: str) -> None:

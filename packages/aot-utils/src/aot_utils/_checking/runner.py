@@ -151,6 +151,8 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=self._output,
             text=True,
+            # Threads that spin while they wait would take the cores of the other jobs.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             start_new_session=True,
         )
         self.sources = ""
