@@ -104,7 +104,8 @@ def checker() -> None:
     for _ in range(3):
         for command, times in zip(commands, seconds, strict=True):
             start = time.perf_counter()
-            subprocess.run([sys.executable, *command], check=True, capture_output=True)
+            result = subprocess.run([sys.executable, *command], capture_output=True)
+            assert result.returncode in (0, 1), result.stderr  # Torch's own faults give 1.
             times.append(time.perf_counter() - start)
     importing, checking = map(median, seconds)
     print(f"{checking:.1f} s, {checking / importing:.1f}x the import's {importing:.1f} s")

@@ -11,7 +11,8 @@ import torch
 
 import regional_inductor
 
-PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/torch-regions.md")]
+NAMES = "README.md", "docs/marked-regions.md", "docs/torch-regions.md"
+PAGES = [Path(__file__).parents[1] / name for name in NAMES]
 EXAMPLES = [
     example
     for page in PAGES
