@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import aot_utils
 from aot_utils._checking.comparing import is_as_close
+from aot_utils._checking.operators.arguments import with_changed_arguments
 from aot_utils._checking.operators.choosing import most_varied
 from aot_utils._checking.operators.recording import record, tensor_text
 
@@ -54,10 +55,10 @@ def fails(script, folder):
 @pytest.mark.parametrize(
     "names",
     [
-        ["sub", "round", "amax", "nn.functional.relu", "cumsum"],
+        ["sub", "round", "amax", "topk", "nn.functional.relu", "cumsum"],
         pytest.param(list(wrong_operators.FAULTS), marks=pytest.mark.slow),
     ],
-    ids=["five", "all"],
+    ids=["six", "all"],
 )
 def test_a_subtle_fault_is_named_with_a_script_that_shows_it(names, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -258,3 +259,22 @@ def test_rounding_is_told_from_error_by_float64():
     assert not torch.allclose(reordered, expected, *tolerance)
     assert is_as_close(expected, reordered, exact, tolerance)
     assert not is_as_close(expected, a.half().float() @ b, exact, tolerance)
+
+
+def test_each_switch_and_float_is_changed_once_where_it_matters():
+    x = torch.randn(3, 4)
+    calls = [
+        record(lambda x: torch.topk(x, 1, 1, True, True), [x], {}),
+        record(lambda x: x.topk(2, 1, True, True), [x], {}),
+        record(torch.nn.functional.leaky_relu, [x.abs()], {}),
+        record(torch.nn.functional.leaky_relu, [-x.abs()], {}),
+        record(torch.nn.functional.leaky_relu, [x], {}),
+    ]
+    changed = list(with_changed_arguments(calls, lambda call, _: call is not calls[2]))
+    slope = 0.01 / 2 + 0.2
+    assert [call.body for call in changed] == [
+        ("return torch.topk(x0, 1, 1, False, True)",),
+        ("return x0.topk(2, 1, False, True)",),
+        (f"return torch.nn.functional.leaky_relu(x0, negative_slope={slope}, inplace=False)",),
+    ]
+    assert changed[2].inputs is calls[3].inputs

@@ -84,6 +84,11 @@ class Sample:
                 found.append({})
         return found
 
+    def differs_from(self, other: Sample) -> bool:
+        """In eager, by more than the tolerance. Raises `EagerError`."""
+        ours, theirs = ([list(seen.values()) for seen in s.in_eager[0]] for s in (self, other))
+        return self.in_eager[1] and any(mismatches("", ours, theirs, self.tolerance))
+
     def compiled(self, backend: Any) -> tuple[Any, list[list[torch.Tensor]]]:
         f, calls = self.build()
         return torch.compile(f, backend=backend, fullgraph=True, dynamic=self.dynamic), calls

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .basics import default_tolerances
+from .basics import OperatorPacket, default_tolerances
 
 
 @functools.cache
@@ -27,6 +27,16 @@ def operators(device: str) -> dict[str, set[str]]:
         name: {str(dtype).removeprefix("torch.") for dtype in info.supported_dtypes(kind)}
         for name, info in sorted(_database().items())
     }
+
+
+def argument_names(function: str, position: int) -> set[str]:
+    """What ATen's overloads call that argument of `torch.topk`, `x.topk` or the like."""
+    packet = getattr(torch.ops.aten, function.rpartition(".")[2], None)
+    if not isinstance(packet, OperatorPacket):
+        return set()
+    position += not function.startswith("torch.")
+    schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
+    return {s.arguments[position].name for s in schemas if position < len(s.arguments)}
 
 
 class Info:
@@ -55,7 +65,16 @@ class Info:
         trains = info.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
         trains = trains and dtype in info.supported_backward_dtypes(torch.device(self._device).type)
         torch.manual_seed(0)
-        samples = info.sample_inputs_func(info, self._device, dtype, trains)
+        # An embedding's options are left out of the samples with gradients, since a numerical
+        # gradient would disagree. Here the reference is eager.
+        is_embedding = "embedding" in info.name
+        samples = list(
+            info.sample_inputs_func(info, self._device, dtype, trains and not is_embedding)
+        )
+        for sample in samples if trains and is_embedding else ():
+            for value in (sample.input, *sample.kwargs.values()):
+                if torch.is_tensor(value) and value.is_floating_point():
+                    value.requires_grad_()
         return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
 
     @functools.cached_property

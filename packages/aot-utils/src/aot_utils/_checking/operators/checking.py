@@ -40,7 +40,8 @@ def judge_operator(task: Task, plan: Plan, subject: Subject) -> Verdict:
     for mode in (mode for mode in MODES if mode in plan.modes):
         # A backward that fails as it is would hide what the later modes have to show.
         trains = mode == "backward" or ("backward" in modes and modes["backward"].result == "pass")
-        if verdict := _judge_mode(samples_for(mode, info, calls, trains), subject, notes):
+        samples = samples_for(mode, info, calls, trains, plan.samples)
+        if verdict := _judge_mode(samples, subject, notes):
             modes[mode] = verdict
     if not modes:
         why = reason or f"it has no sample for {' or '.join(plan.modes)} that eager can run"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,16 @@ _LARGE = 20_000
 
 
 def most_varied(samples: Sequence[Arguments]) -> Iterator[Arguments]:
-    """All of them, each next one with the most traits that the earlier ones lack."""
-    left = {n: (_traits(sample), _size(sample)) for n, sample in enumerate(samples)}
+    """Each next one with the most traits that the earlier ones lack.
+
+    Of those that differ only in their tensors' values, there are at most two.
+    """
+    seen: Counter[str] = Counter()
+    left = {}
+    for n, sample in enumerate(samples):
+        seen[form := _form(sample)] += 1
+        if seen[form] <= 2:
+            left[n] = _traits(sample), _size(sample)
     covered: set[Hashable] = set()
 
     def gain(n: int) -> tuple[bool, int, int]:
@@ -44,6 +53,14 @@ def _arguments(sample: Arguments) -> list[tuple[Hashable, Any]]:
     return [
         leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in _leaves(value, key)
     ]
+
+
+def _form(sample: Arguments) -> str:
+    def form(value: Any) -> Any:
+        is_dense = torch.is_tensor(value) and value.layout == torch.strided
+        return (value.shape, value.stride(), value.dtype) if is_dense else value
+
+    return repr([(path, form(value)) for path, value in _arguments(sample)])
 
 
 def _size(sample: Arguments) -> int:

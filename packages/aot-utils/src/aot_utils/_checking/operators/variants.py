@@ -7,12 +7,14 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
 from ..._torch.opinfo import Info
 from ..observing import non_contiguous
 from ..samples import EagerError, Sample, source_of
+from .arguments import with_changed_arguments
 from .recording import Call, tensor_text
 
 # OpInfo's samples are random, so they never hit a tie, a zero or a threshold.
@@ -21,7 +23,9 @@ _FINITE = (0.0, 1.0, -1.0, 0.5, -0.5, 2.5, 3.0, -3.0, 6.0)
 _NOT_FINITE = (math.inf, -math.inf, math.nan)
 
 
-def samples_for(mode: str, info: Info, calls: Sequence[Call], backward: bool) -> Iterator[Sample]:
+def samples_for(
+    mode: str, info: Info, calls: Sequence[Call], backward: bool, most_changed: int
+) -> Iterator[Sample]:
     """The smallest first. `backward` is whether the samples have one."""
 
     def sample(call: Call, *more: Sequence[torch.Tensor], wrap: bool = False) -> Sample:
@@ -33,10 +37,16 @@ def samples_for(mode: str, info: Info, calls: Sequence[Call], backward: bool) ->
             return bool(candidate.in_eager)
         return False
 
+    def differ(call: Call, changed: Call) -> bool:
+        with suppress(EagerError):
+            return sample(call).differs_from(sample(changed))
+        return False
+
     calls = [c for c in calls if not backward or any(x.requires_grad for x in c.inputs)]
     if mode in ("forward", "backward"):
-        edges = list(_at_edges(info, calls, backward))
-        yield from map(sample, sorted([*calls, *edges], key=_size))
+        changed = islice(with_changed_arguments(calls, differ), most_changed)
+        more = [*changed, *_at_edges(info, calls, backward)]
+        yield from map(sample, sorted([*calls, *more], key=_size))
         return
     # One sample is enough for these: the most varied that has room for the difference.
     for call in sorted(calls, key=lambda call: -min(_room(call), 2)):
