@@ -13,10 +13,12 @@ from dataclasses import replace
 from ..._torch.opinfo import argument_names
 from .recording import Call
 
-# These change what the caller promises or what is left open, and not what is computed.
-_LEFT_ALONE = frozenset(
-    ("sorted", "stable", "assume_unique", "hermitian", "unsafe", "inplace", "sparse", "sparse_grad")
-)
+_LEFT_ALONE = {
+    # These change what the caller promises or what is left open, and not what is computed.
+    *("sorted", "stable", "assume_unique", "hermitian", "unsafe", "inplace"),
+    *("sparse", "sparse_grad"),
+    "training",  # Off, a batch norm that has no statistics crashes eager.
+}
 
 
 def with_changed_arguments(

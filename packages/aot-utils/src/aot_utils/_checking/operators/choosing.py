@@ -41,7 +41,7 @@ def most_varied(samples: Sequence[Arguments]) -> Iterator[Arguments]:
 
 def _leaves(value: Any, path: Hashable) -> Iterator[tuple[Hashable, Any]]:
     if isinstance(value, tuple | list):
-        yield (path, "length"), str(min(len(value), 3))
+        yield (path, "length"), str(min(len(value), 6))
         for part in value:
             yield from _leaves(part, path)
     else:
