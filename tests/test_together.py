@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -25,6 +26,11 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + self.linear(x).tanh()
+
+
+def run(folder, command):
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(shlex.split(command), cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -83,19 +89,39 @@ def test_a_failed_compile_in_a_trace_tells_how_to_minify_it(tmp_path):
         "bug = {'cpp.inject_relu_bug_TESTING_ONLY': 'compile_error'}\n"
         "torch.compile(lambda x: x.relu() + 1, options=bug)(torch.ones(4))\n"
     )
-    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-    def run(command):
-        return subprocess.run(
-            shlex.split(command), cwd=tmp_path, env=env, capture_output=True, text=True
-        )
-
-    printed = run("inductor-trace run -o trace 'my train.py'").stderr
-    (finding,) = json.loads(run("inductor-trace show trace --json").stdout)["findings"]
+    printed = run(tmp_path, "inductor-trace run -o trace 'my train.py'").stderr
+    (finding,) = json.loads(run(tmp_path, "inductor-trace show trace --json").stdout)["findings"]
     assert finding["remedy"] in printed
-    assert run(finding["remedy"].partition(": ")[2]).returncode == 1
+    assert run(tmp_path, finding["remedy"].partition(": ")[2]).returncode == 1
     (found,) = json.loads((tmp_path / "repro/diagnosis.json").read_text())["findings"]
     assert (found["kind"], found["ops"]) == ("compile", ["aten.relu.default"])
+
+
+WRONG_GELU = """
+import torch, aot_utils
+
+aten = torch.ops.aten
+
+def compiler(gm, inputs):
+    for node in gm.graph.find_nodes(op="call_function", target=aten.gelu.default):
+        node.target = aten.silu.default
+    gm.recompile()
+    return gm
+
+backend = aot_utils.make_backend(compiler, supported={aten.gelu.default})
+"""
+
+
+def test_the_checkers_command_shrinks_a_wrong_model_and_the_repro_follows_a_fix(tmp_path):
+    (tmp_path / "mine.py").write_text(WRONG_GELU)
+    printed = run(tmp_path, "aot-utils check mine.py:backend --models -k encoder.inference -o out")
+    assert run(tmp_path, re.search("to shrink it: (.*)", printed.stdout)[1]).returncode == 1
+    folder = tmp_path / "out/scripts/models.encoder.inference"
+    (found,) = json.loads((folder / "diagnosis.json").read_text())["findings"]
+    assert found["ops"] == ["aten.gelu.default"]
+    assert run(folder, f"python {found['repro']}").returncode == 1
+    (tmp_path / "mine.py").write_text(WRONG_GELU.replace("aten.silu.default", "node.target"))
+    assert run(folder, f"python {found['repro']}").returncode == 0
 
 
 @pytest.mark.parametrize("words", ["outputs.", pytest.param(None, marks=pytest.mark.slow)])

@@ -73,7 +73,7 @@ def test_a_subtle_fault_is_named_with_a_script_that_shows_it(names, tmp_path, mo
         assert set(re.findall(r"(?m)^(?:import|from) (\w+)", check.program)) == {
             "__future__",
             "torch",
-            "runpy",
+            "sys",
         }
         fails(check.program, tmp_path)
 

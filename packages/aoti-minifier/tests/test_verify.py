@@ -1,6 +1,7 @@
 """The checks of a running program, through `verify`, which runs them in this process."""
 
 import copy
+import pickle
 import random
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from aoti_minifier import verify
+from aoti_minifier._checks.cases import _by_value
 from aoti_minifier._checks.schedule import Schedule
 
 sys.path.append(str(Path(__file__).parent))
@@ -210,3 +212,10 @@ def test_what_eager_mode_does_in_another_way_is_no_fault():
     noisy = compiled(lambda x: x + torch.from_numpy(np.random.randn(4)), "eager")
     with pytest.warns(UserWarning, match="numpy's random numbers"):
         verify(noisy, torch.ones(4))
+
+
+def test_a_backend_without_a_name_is_saved_with_the_operators_that_it_holds():
+    aten = torch.ops.aten
+    table = {aten.tanh.default: aten.sin, torch.ops.higher_order.cond: aten}
+    saved = _by_value(lambda gm, inputs: table)
+    assert eval(saved, {"pickle": pickle})(None, None) == table

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,22 @@ class Handle:
         first, dot, rest = attribute.partition(".")
         if place.endswith(".py"):
             file = Path(place).resolve()
-            setup = f"import runpy, sys\nsys.path.insert(0, {str(file.parent)!r})\n"
-            return f"{setup}backend = runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}"
+            setup = f"import sys\nsys.path.insert(0, {str(file.parent)!r})\n"
+            # As a module the backend has a name, which aoti-minifier's repro can use.
+            if _imports_by_name(file):
+                return f"{setup}backend = __import__({file.stem!r}).{attribute}"
+            loaded = f"runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}"
+            return f"{setup}import runpy\nbackend = {loaded}"
         return f"import {place}\nbackend = {place}.{attribute}"
+
+
+def _imports_by_name(file: Path) -> bool:
+    """Not if its name is no module's, or another module or a package beside it may have it."""
+    name = file.stem
+    if not name.isidentifier() or file.with_suffix("").is_dir():
+        return False
+    others = [folder for folder in sys.path if Path(folder).resolve() != file.parent]
+    return name not in sys.stdlib_module_names and not PathFinder.find_spec(name, others)
 
 
 def handle_of(backend: AnyBackend) -> Handle:

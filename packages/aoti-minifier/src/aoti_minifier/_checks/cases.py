@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import io
+import operator
 import re
 import sys
 import tempfile
@@ -83,16 +85,45 @@ class Backend:
         known = self.name in torch.compiler.list_backends(exclude_tags=())
         if known and not options and module.startswith("torch."):
             return setup
-        name = getattr(function, "__qualname__", "")
+        if not options and (found := _global_name(function)):
+            return replace(with_imports(setup, found[:1]), backend=".".join(found))
         if module and module != "__main__":
             setup = with_imports(setup, [module])
-            if not options and getattr(sys.modules.get(module), name, None) is function:
-                return replace(setup, backend=f"{module}.{name}")
         return replace(setup, backend=_by_value(functools.partial(function, **options)))
 
 
+def _global_name(value: object) -> tuple[str, str] | None:
+    """A module and its attribute, by which a repro gets a backend as it is after a fix.
+
+    A backend that a factory has made does not know its own name. `sys.modules` has the module
+    that defines it before those that import it.
+    """
+    for module_name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {})
+        if module_name != "__main__" and getattr(names.get("__spec__"), "name", "") == module_name:
+            for name, own in list(names.items()):
+                if own is value and name.isidentifier():
+                    return module_name, name
+    return None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """A backend's tables hold operators, which cannot pickle themselves."""
+        if isinstance(value, torch._ops._OpNamespace):
+            name = value.name
+        elif isinstance(value, torch._ops.HigherOrderOperator):
+            name = f"higher_order.{value.name()}"
+        elif isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            name = str(value)
+        else:
+            return super().reducer_override(value)
+        return operator.attrgetter(f"ops.{name}"), (torch,)
+
+
 def _by_value(value: object) -> str:
-    return f"pickle.loads({cloudpickle.dumps(value)!r})"
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return f"pickle.loads({buffer.getvalue()!r})"
 
 
 def on_tensors(module: fx.GraphModule, inputs: Sequence[Any]) -> FlatProgram:
