@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from aot_utils import Check, Report
 from aot_utils._checking.results import SEVERITY
-from aot_utils._reporting import as_json, folder, gate
+from aot_utils._reporting import as_json, folder, gate, scorecard
 
 from . import broken
 from .support import cli
@@ -154,3 +154,10 @@ def test_the_scorecard_in_a_browser(tmp_path):
         assert all(text in page.inner_text("dialog") for text in (NASTY, "f(1 < 2)"))
         assert len(loaded) == 1
     assert json.loads((tmp_path / "a.json").read_text())["format"] == 1
+
+
+def test_a_rare_dtype_gets_no_column_and_the_page_names_the_modes():
+    checks = op("add", "pass"), op("mul", "pass")
+    page = scorecard.page([report(*checks, op("gcd", "wrong", dtype="int64"))])
+    assert "<th>gcd, in int64" in page and "<th>int64" not in page
+    assert "<th>Operators: forward, backward<td>2" in page

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mode
 
 import jinja2
 
-from .._checking.plan import DTYPES
+from .._checking.plan import DTYPES, MODES
 from .._checking.results import SEVERITY, Check, Report
 from .unlocking import most_wanted
 
@@ -30,9 +31,27 @@ class _Table:
     def spans(self) -> Counter[int]:
         return Counter(number for number, _ in self.columns)
 
+    def checks(self, number: int) -> list[Check]:
+        return [c for row in self.rows.values() for (own, _), c in row.items() if own == number]
+
     def counts(self, number: int) -> Counter[str]:
-        cells = (item for row in self.rows.values() for item in row.items())
-        return Counter(check.result for (own, _), check in cells if own == number)
+        return Counter(check.result for check in self.checks(number))
+
+    def modes(self, number: int) -> list[str]:
+        return [m for m in MODES if any(m in check.modes for check in self.checks(number))]
+
+    def fold_dtypes(self) -> None:
+        """If each operator ran in one dtype, a rare one goes in the row's name, not a column."""
+        dtypes = {name: {dtype for _, dtype in row} for name, row in self.rows.items()}
+        if dtypes and all(len(own) == 1 for own in dtypes.values()):
+            single = {name: min(own) for name, own in dtypes.items()}
+            usual = mode(single.values())
+            self.rows = {
+                name if single[name] == usual else f"{name}, in {single[name]}": {
+                    (number, usual): check for (number, _), check in row.items()
+                }
+                for name, row in self.rows.items()
+            }
 
 
 def page(reports: Sequence[Report]) -> str:
@@ -43,6 +62,7 @@ def page(reports: Sequence[Report]) -> str:
             row = table.rows.setdefault(check.operator or check.name, {})
             row[number, check.dtype or ""] = check
     tables[2].rows = dict(sorted(tables[2].rows.items(), key=lambda row: row[0].lower().strip("_")))
+    tables[2].fold_dtypes()
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return pages.get_template("scorecard.html").render(
