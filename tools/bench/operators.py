@@ -53,6 +53,11 @@ def noting(gm: torch.fx.GraphModule, inputs: Any) -> Any:
     return backend(gm, inputs)
 
 
+def openvino(gm: torch.fx.GraphModule, inputs: Any) -> Any:
+    """Without this option OpenVINO leaves a graph of one operator to PyTorch, in silence."""
+    return torch._dynamo.lookup_backend("openvino")(gm, inputs, options={"testing": True})
+
+
 def check(backend: str, *options: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "aot_utils", "check", backend, "--json", *options]
     if not (output := subprocess.run(command, stdout=subprocess.PIPE).stdout):
@@ -119,7 +124,8 @@ def scorecard(jobs: str) -> None:
         for part, flags in (("ops", ["--ops", *options]), ("models", ["--models"])):
             folders.append(OUT / f"{backend}-{part}")
             if not (folders[-1] / "results.json").exists():
-                results = check(backend, *flags, "-j", jobs, "-o", str(folders[-1]))
+                name = f"{__spec__.name}:openvino" if backend == "openvino" else backend
+                results = check(name, *flags, "-j", jobs, "-o", str(folders[-1]))
                 print(backend, part, failures(results), flush=True)
     page = ["-o", str(OUT / "scorecard.html"), "--force"]
     subprocess.run([sys.executable, "-m", "aot_utils", "scorecard", *folders, *page], check=True)
