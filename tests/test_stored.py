@@ -10,11 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 
 import aoti_minifier
 import inductor_trace
+from aoti_minifier._case.diagnosis import Diagnosis
+from inductor_trace._tuning.result import Tuning
 
 
 @pytest.fixture
@@ -52,6 +55,30 @@ def test_a_minifier_folder(stored):
     assert aoti_minifier.get_args(folder)
     result = run("-m", "aoti_minifier", "run", folder)
     assert (result.returncode, "compile failure" in result.stdout) == (1, True), result.stderr
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize(("name", "kind"), [("diagnosis-1", Diagnosis), ("tune-1", Tuning)])
+def test_a_result_keeps_every_key_and_value(stored, name, kind):
+    data = (stored / f"{name}.json").read_bytes()
+    written = msgspec.json.encode(msgspec.json.decode(data, type=kind))
+    assert holds(json.loads(written), json.loads(data))
+
+
+def test_the_checkers_results(stored):
+    file, page = stored / "results-1.json", stored / "page.html"
+    assert run("-m", "aot_utils", "scorecard", file, "-o", page).returncode == 0
+    assert all(text in page.read_text() for text in ("wrong (torch)", "torch.masked_select(x0"))
+    options = "--ops", "-k", "ops.add.float32", "--modes", "forward,backward", "--json"
+    result = run("-m", "aot_utils", "check", "aot_eager", *options, "--against", file)
+    assert json.loads(result.stdout)["against"] == {"worse": [], "better": [], "new": []}
 
 
 BLOCKS = """

@@ -69,6 +69,7 @@ class LineTimes(Struct, frozen=True):
 class Tuning(Struct, frozen=True, kw_only=True):
     """The result of `tune`."""
 
+    format: int = 1
     best: str
     code: str
     """The lines to paste. Empty if the best is eager."""
