@@ -391,3 +391,15 @@ def test_the_page_crosses_eager_at_break_even_and_keeps_text_as_text():
     assert saved(fast, 49_000) < saved(fast, 50_000) == 0 < saved(fast, 1e9) < 0.5
     assert all(text in page for text in ("50,000 calls", "f(1 &lt; 2)", "Cannot win: &lt;img"))
     assert "<b>fast" not in page
+    assert "first calls cost 5.00 s more, so a run of under 50000 calls gets slower" in page
+
+
+def test_break_even_still_holds_on_eagers_scale():
+    from inductor_trace._tuning.page import saved
+    from inductor_trace._tuning.race import _on_eagers_scale
+    from inductor_trace._tuning.result import Candidate
+
+    times = {"call_us": 100.0, "p99_us": 100.0, "first_calls_us": 5e6, "break_even_calls": 50_000}
+    eager = Candidate(name="eager", code="", call_us=150.0)
+    found = _on_eagers_scale(Candidate(name="fast", code="", speedup=2.0, **times), eager)
+    assert (found.call_us, saved(found, found.break_even_calls)) == (75, 0)

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import regional_inductor
 from regional_inductor import RegionalWarning, load, report, save
+from regional_inductor._portable import template
 
 SOURCE = """
 import torch
@@ -303,3 +304,37 @@ def test_the_python_wrapper_and_a_written_buffer(route, tmp_path, monkeypatch, c
     results = [(infer(net), train(net), net.state_dict()) for net in (model, eager)]
     assert_close(*results, atol=1e-4, rtol=1e-4)
     assert compiles(model) == [0]
+
+
+def test_a_first_block_of_its_own_kind_shares_the_others_indices(tmp_path):
+    """T5's first block holds the position bias, so it has no twin to show what numbers it."""
+    tf = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "vocab_size": 32}
+    config = tf.T5Config(**sizes, num_layers=3, decoder_start_token_id=0)
+    eager = tf.T5ForConditionalGeneration(config).eval()
+
+    def logits(model, length):
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(torch.arange(2, 2 + length)[None], **options).logits
+
+    model = regional_inductor.compile(copy.deepcopy(eager), blocks="decoder.block.*")
+    logits(model, 5)
+    save(model, tmp_path / "t5.zip")
+    with no_compiler():
+        model = load(copy.deepcopy(eager), tmp_path / "t5.zip")
+        assert_close(logits(model, 7), logits(eager, 7))
+    assert [(g.compiled_calls, g.fallback_calls) for g in report(model).groups] == [(1, 0), (2, 0)]
+
+
+def test_a_call_that_did_not_fit_is_refused_by_one_guard_and_spoils_no_other(file):
+    with program() as net, no_compiler():
+        eager = net.make(1)
+        model = load(copy.deepcopy(eager), file)
+        with pytest.warns(RegionalWarning, match="no C.. compiler"):
+            infer(model, X[:2])
+        with mock.patch.object(template, "shown", wraps=template.shown) as shown:
+            assert_close(infer(model, X[:2]), infer(eager, X[:2]))
+        assert shown.call_count == 2  # One for each of the file's graphs.
+        assert_close(infer(model), infer(eager))
+        [group] = report(model).groups
+        assert (group.compiled_calls, group.fallback_calls) == (1, 2)

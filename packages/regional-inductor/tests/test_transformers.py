@@ -11,6 +11,10 @@ import regional_inductor
 
 transformers = pytest.importorskip("transformers")
 
+with_output_hooks = pytest.mark.skipif(
+    transformers.__version__.startswith("4."),
+    reason="transformers 4 records attentions by wrapping each layer, which then cannot share code",
+)
 IDS = torch.tensor([[5, 9, 13, 7, 21, 3], [0, 0, 11, 30, 8, 17]])
 
 
@@ -136,6 +140,7 @@ def test_a_layer_whose_scaling_changes_later(llama, pair, compiles):
     assert not torch.allclose(before[1][0], after[1][0]) and compiles(model) == [4]
 
 
+@with_output_hooks
 def test_each_recorded_output_costs_one_compile(llama, pair, compiles):
     model, eager = pair(llama(attn_implementation="eager"), fullgraph=True)
     for wanted, count in [("", 1), ("hidden_states", 2), ("attentions", 3), ("", 3)]:
@@ -160,6 +165,7 @@ def test_gradient_checkpointing(llama, pair, compiles, same_gradients, reentrant
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@with_output_hooks
 def test_a_checkpoint_recomputes_after_recording_has_ended(llama, pair, compiles, same_gradients):
     model, eager = pair(llama(attn_implementation="eager").train(), backend="aot_eager")
     for net in (model, eager):

@@ -56,8 +56,8 @@ def _finding_lines(number: int, finding: Finding, out: Path) -> Iterator[str]:
 def _cost(before: float | None, after: float | None) -> str:
     if before and after:
         return (
-            f"The compiled code then takes {before / after:.2f} times as long: it runs at "
-            f"{after:.2f} times eager's speed, from {before:.2f}."
+            f"The compiled code runs at {after:.2f} times eager's speed with it, "
+            f"and at {before:.2f} without."
         )
     if after:
         return f"The compiled code then runs at {after:.2f} times eager's speed."

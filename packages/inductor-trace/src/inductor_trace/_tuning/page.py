@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._views.static import render_page
+from . import advice
 from .result import EAGER, Candidate, Tuning
 
 # The plot's area in the page's drawing, and how many candidates it can tell apart.
@@ -18,14 +19,16 @@ _LOWEST = -0.5
 def render_tuning(result: Tuning) -> str:
     timed = [candidate for candidate in result.candidates if candidate.speedup]
     ends = (max(c.speedup_range or (c.speedup or 0,)) for c in timed)
+    paying = [c for c in timed if c.break_even_calls and not c.problem]
+    paying.sort(key=lambda candidate: candidate.name != result.best)
     return render_page(
         "tune.html",
         (),
         result=result,
         eager=EAGER,
-        best=next(c for c in result.candidates if c.name == result.best),
+        advice=advice,
         longest=max(ends, default=1.0),
-        plot=_break_even([c for c in timed if not c.problem and c.name != EAGER][:_CURVES]),
+        plot=_break_even(paying[:_CURVES]),
     )
 
 
@@ -38,16 +41,17 @@ def saved(candidate: Candidate, calls: float) -> float:
 def _break_even(candidates: Sequence[Candidate]) -> dict[str, Any] | None:
     if not candidates:
         return None
-    powers = math.ceil(math.log10(max(c.break_even_calls or 100 for c in candidates))) + 2
-    top = max(0.1, math.ceil(10 * max(saved(c, 10**powers) for c in candidates)) / 10)
+    evens = [math.log10(c.break_even_calls or 1) for c in candidates]
+    low, high = max(math.floor(min(evens) - 0.5), 0), math.ceil(max(evens)) + 1
+    top = max(0.1, math.ceil(10 * max(saved(c, 10**high) for c in candidates)) / 10)
 
     def x(calls: float) -> float:
-        return round(_WIDTH * math.log10(calls) / powers, 1)
+        return round(_WIDTH * (math.log10(calls) - low) / (high - low), 1)
 
     def y(share: float) -> float:
         return round(_HEIGHT * (top - max(share, 2 * _LOWEST)) / (top - _LOWEST), 1)
 
-    counts = [10 ** (powers * n / _POINTS) for n in range(_POINTS + 1)]
+    counts = [10 ** (low + (high - low) * n / _POINTS) for n in range(_POINTS + 1)]
     return {
         "curves": [
             {
@@ -57,7 +61,7 @@ def _break_even(candidates: Sequence[Candidate]) -> dict[str, Any] | None:
             }
             for c in candidates
         ],
-        "columns": [(x(10**power), f"{10**power:,}") for power in range(powers + 1)],
+        "columns": [(x(10**power), f"{10**power:,}") for power in range(low, high + 1)],
         "rows": [(y(share), f"{share:+.0%}") for share in (top, _LOWEST)],
         "zero": y(0),
     }

@@ -187,7 +187,8 @@ class Race:
             return Reply(candidate=Candidate(name=offer.name, code=offer.code, problem=problem))
 
         if (seconds := (self._deadline - monotonic()) * share) < 1:
-            return lost(f"not {'tried' if action == 'time' else 'checked'}: the budget was spent")
+            what = {"time": "not tried: ", "check draws": "not checked: "}.get(action, "")
+            return lost(f"{what}the budget was spent")
         self._runs += 1
         request, reply = (self._job.with_name(f"{n}-{self._runs}") for n in ("request", "reply"))
         storage.write(
@@ -221,7 +222,9 @@ def _on_eagers_scale(found: Candidate, eager: Candidate | None) -> Candidate:
     if not (eager and eager.call_us and found.call_us and found.p99_us and found.speedup):
         return found
     call_us = eager.call_us / found.speedup
-    return replace(found, call_us=call_us, p99_us=found.p99_us * call_us / found.call_us)
+    scale = call_us / found.call_us
+    first = found.first_calls_us and found.first_calls_us * scale
+    return replace(found, call_us=call_us, p99_us=found.p99_us * scale, first_calls_us=first)
 
 
 def _lowest(candidate: Candidate) -> float:

@@ -10,6 +10,7 @@ from .._common.text import counted, plain
 from .._format import words
 from .._format.layout import REPORT
 from .._views.screen import Screen
+from . import advice
 from .race import TRACE
 from .result import EAGER, Candidate, LineTimes, Tuning
 
@@ -25,8 +26,7 @@ class TuningScreen(Screen):
         share = f", {work.share:.0%} of the script's time" if work.share else ""
         self._line()
         self._line((f"{work.model}, {work.task} on {work.device}{share}", "bold"), wrap=True)
-        calls, shapes = counted(work.calls, "call"), counted(work.shapes, "shape")
-        self._line(f"Timed on {work.sampled} of {calls}, which had {shapes}")
+        self._line(advice.timed_on(work))
         self._line()
         timed = [candidate for candidate in result.candidates if candidate.speedup]
         rows = [_row(candidate, candidate.name == result.best) for candidate in timed]
@@ -67,7 +67,6 @@ class TuningScreen(Screen):
 
     def _advice(self, result: Tuning) -> None:
         self._line()
-        work = result.workload
         if result.best == EAGER:
             others = [c for c in result.candidates if c.name != EAGER]
             if any(c.speedup and not c.problem for c in others):
@@ -77,14 +76,8 @@ class TuningScreen(Screen):
             else:
                 self._line(("Do not compile", "bold yellow"), ": no candidate has passed.")
             return
-        best = next(candidate for candidate in result.candidates if candidate.name == result.best)
-        script = (
-            f", and the script about {result.script_speedup:.2f}x" if result.script_speedup else ""
-        )
-        gain = f": the model runs {best.speedup:.2f}x as fast{script}."
-        self._line((f"Use {best.name}", "bold green"), gain, wrap=True)
-        where = f", before {Path(work.file).name}:{work.line} first runs" if work.file else ""
-        self._line(f"Paste this after the model is built{where}:", wrap=True)
+        self._line((f"Use {result.best}", "bold green"), f": {advice.gain(result)}", wrap=True)
+        self._line(advice.where_to_paste(result.workload), wrap=True)
         self._line()
         for line in result.code.split("\n"):
             self._line(line, wrap=True)

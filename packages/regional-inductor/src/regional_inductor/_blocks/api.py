@@ -69,10 +69,13 @@ def install(
     chosen: Iterable[tuple[nn.Module, Settings]],
     *,
     background: bool = False,
-    indices: Mapping[str, Sequence[tuple[str, str]]] | None = None,
+    indices: Iterable[tuple[str, Sequence[tuple[str, str]]]] = (),
 ) -> None:
-    """`indices` are known index attributes by class name, which a single block would not show."""
+    """`indices` are known index attributes, each with the name of the class that has them."""
     alike = _sort_into_groups(chosen)
+    # A single block does not show its indices, so it takes those of others of its class.
+    seen = [(find.class_name(modules[0]), find.index_attributes(modules)) for modules, _ in alike]
+    found = [*indices, *seen]
     for _, own in alike:
         if own:  # The check imports Inductor, for which loaded code need not wait.
             frames.check_settings(own)
@@ -82,8 +85,8 @@ def install(
     # Nothing below can fail, so a mistake above leaves the model as it was.
     restore(model)
     for modules, own in alike:
-        known = (indices or {}).get(find.class_name(modules[0]), ())
-        _install(modules, own, known, background=background)
+        known = (key for name, keys in found if name == find.class_name(modules[0]) for key in keys)
+        _install(modules, own, list(dict.fromkeys(known)), background=background)
     if any(context.inductor_flag(own, "triton.cudagraphs") for _, own in alike):
         StepStart(model).install()
     if background:
@@ -190,7 +193,8 @@ def _install(
             Block(module, Group(name, settings, (), shared=False), ()).install()
         return
     present = find.constants(modules[0])
-    indices = [key for key in known_indices if key in present] or find.index_attributes(modules)
+    indices = [key for key in known_indices if type(present.get(key)) is int]
+    indices.sort(key=lambda key: key[1] != "layer_idx")  # The first one is used for the cache.
     group = Group(name, settings, indices, shared=True)
     pending = Pending(group) if background else None
     for module in modules:

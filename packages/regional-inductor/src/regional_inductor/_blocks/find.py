@@ -64,7 +64,7 @@ def index_attributes(blocks: Sequence[nn.Module]) -> list[tuple[str, str]]:
         counts_up = len(values) > 2 and values == list(range(first, first + len(values)))
         if counts_up or _INDEX_NAME.search(key[1]):
             found.append(key)
-    return sorted(found, key=lambda key: key[1] != "layer_idx")
+    return found
 
 
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:

@@ -31,12 +31,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     waited for. Code that cannot be saved gives a warning, or a `ValueError` if that is all of it.
     """
     api.wait(model)
-    groups: dict[Group, dict[str, Block]] = {}
-    for name, block in api.blocks_of(model):
-        groups.setdefault(block.group, {})[name] = block
     saved = []
     left_out: list[str] = []
-    for group, members in groups.items():
+    for group, members in _groups_of(model).items():
         variants = list(_variants(group, left_out))
         reasons = (reason for block in members.values() for reason in block.fallbacks)
         left_out += [f"{group.name} is {r}" for r in reasons if not r.startswith("eager")]
@@ -71,17 +68,24 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             f"and this {find.class_name(model)} has no such block"
         )
     if chosen:
-        indices = {
-            g.name: [(path, name) for path, name in g.indices] for g, _ in saved if g.indices
-        }
+        indices = [(g.name, [(path, name) for path, name in g.indices]) for g, _ in saved]
         api.install(model, chosen, indices=indices)
-    for group in {block.group for _, block in api.blocks_of(model)}:
-        known = [template.guards for template in group.templates]
-        for found, templates in saved:
-            new = [t for t in templates if found.name == group.name and t.guards not in known]
+    for group, members in _groups_of(model).items():
+        known, paths = [t.guards for t in group.templates], set(map(_any_number, members))
+        named = [(found, templates) for found, templates in saved if found.name == group.name]
+        placed = [(found, templates) for found, templates in named if paths & set(found.paths)]
+        for _, templates in placed or named:
+            new = [template for template in templates if template.guards not in known]
             group.templates += new
             group.loaded += len(new)
     return model
+
+
+def _groups_of(model: nn.Module) -> dict[Group, dict[str, Block]]:
+    groups: dict[Group, dict[str, Block]] = {}
+    for name, block in api.blocks_of(model):
+        groups.setdefault(block.group, {})[name] = block
+    return groups
 
 
 def _variants(group: Group, left_out: list[str]) -> Iterator[dict[str, Any]]:

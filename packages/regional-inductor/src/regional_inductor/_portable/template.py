@@ -46,6 +46,7 @@ class Template:
     literals: Sequence[str]
     _renamed: deque[Variant] = field(default_factory=deque)
     _unpacked: Callable[..., Any] | None = None
+    _failed: dict[int, Program] = field(default_factory=dict)
 
     @classmethod
     def of(cls, variant: TracedVariant) -> Template:
@@ -107,6 +108,7 @@ class Template:
         return dataclasses.replace(
             self,
             guards=[(rename(text), identity, rename(was)) for text, identity, was in self.guards],
+            _failed={},
             code=self.code.replace(co_consts=tuple(constants)),
         )
 
@@ -120,10 +122,16 @@ class Template:
         except ImportError as error:
             return Mismatch(0, f"the module {error.name} is missing")
         namespace = namespace_for(globals_)
+        # A call that no code fits comes here every time, and mostly fails where one did before.
+        for number, program in sorted(form._failed.items()):
+            text, _, description = form.guards[number]
+            if shown(value := next_value(program.read(namespace, call))) != description:
+                return Mismatch(number, explain(text, value, description))
         values, guards = form._program.read(namespace, call), []
         for number, (text, by_identity, description) in enumerate(form.guards):
             value = next_value(values)
             if shown(value) != description:
+                form._failed[number] = Program([text])
                 return Mismatch(number, explain(text, value, description))
             guards.append(Guard(text, value if by_identity else _kept(value), by_identity))
         if same(guard.expected for guard in guards if guard.by_identity) != list(self.same):
