@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.fx.traceback
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._dynamo.guards import _get_closure_vars
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable
@@ -30,6 +31,7 @@ def namespace() -> dict[str, Any]:
         "distinct": lambda *tensors: len(set(map(id, tensors))) == len(tensors),
         "changed_state": _changed_state,
         "function_modes": torch._C._len_torch_function_stack,
+        "is_annotating": lambda: bool(torch.fx.traceback.current_meta.get("custom")),
         "traces_saved_tensor_hooks": _traces_saved_tensor_hooks,
     }
 

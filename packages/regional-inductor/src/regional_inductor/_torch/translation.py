@@ -28,6 +28,7 @@ _BY_LENGTH = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
 _IN_STATE_GUARDS = {
     *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE"),
     *("DEFAULT_DEVICE", "TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+    "FX_ANNOTATION",
 }
 
 
@@ -42,7 +43,10 @@ def state_guards(graph: Any) -> list[Guard]:
         raise NotPortableError("it was compiled under a default device or another function mode")
     if facts.namespace()["traces_saved_tensor_hooks"]():
         raise NotPortableError("hooks on saved tensors are compiled into it")
+    if getattr(graph, "fx_annotation", None):
+        raise NotPortableError("it was compiled under torch.fx.traceback.annotate")
     return [
+        *([Guard("is_annotating()", False)] if hasattr(graph, "fx_annotation") else []),
         Guard(f"changed_state({graph.global_state_guard.__getstate__()!r})", ""),
         Guard("function_modes()", 0),
         Guard("traces_saved_tensor_hooks()", False),
