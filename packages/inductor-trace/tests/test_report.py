@@ -278,6 +278,8 @@ def test_source_text_stays_text(page):
 def test_diagrams_open_their_kernels(page):
     need("dot")
     page.click("nav >> text=Diagrams")
+    # It opens on the slowest kernel, which may be in either graph.
+    page.locator("#view-diagrams").get_by_label("Graph", exact=True).select_option("0")
     expect(page.locator("#drawing svg")).to_contain_text("compute: erf")
     page.click("text=FX graph by kernel")
     page.locator("#drawing text", has_text="aten.erf").first.click()
@@ -293,6 +295,7 @@ def test_a_tampered_diagram_and_missing_files_do_no_harm(open_report, copy):
     cli("report", copy)
     page = open_report(copy)
     page.click("nav >> text=Diagrams")
+    page.locator("#view-diagrams").get_by_label("Graph", exact=True).select_option("0")
     expect(page.locator("#drawing svg")).to_have_text("odd")
     page.click("nav >> text=Source")
     expect(page.locator(".listing p:visible", has_text="not in the trace")).to_have_count(3)

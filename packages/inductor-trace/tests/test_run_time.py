@@ -158,6 +158,7 @@ def test_an_error_leaves_the_account_and_python_as_they_were(traced):
     assert "inductor-trace" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_compiles_an_annotation(tmp_path):
     script = tmp_path / "scripted.py"
     script.write_text(

@@ -23,7 +23,8 @@ _BREAKS = {
     r"graph_break\(\)|skip function graph_break ": (
         "This line asks for the break. Remove its call of torch._dynamo.graph_break()."
     ),
-    r"operator `print`|logging\.Logger|builtin `(_warnings\.warn|time\.)|\.is_inference\(\)": (
+    r"operator `print`|logging\.Logger|builtin `(_warnings\.warn|time\.)|\.is_inference\(\)"
+    r"|clock read": (
         "Move it out of the function, or put it under `if not torch.compiler.is_compiling():`, "
         "which skips it."
     ),
