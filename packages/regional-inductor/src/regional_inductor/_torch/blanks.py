@@ -93,6 +93,7 @@ def current_state() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "deterministic": torch.get_deterministic_debug_mode(),
         "flags": {name: get() for name, get in flags.items() if get},
+        "matmul_precision": torch.backends.cuda.matmul.fp32_precision,
         "attention": {n: getattr(torch.backends.cuda, f"{n}_sdp_enabled")() for n in _ATTENTION},
         "configs": {name: import_module(name)._get_dict(skip_default=True) for name in _CONFIGS},
     }
@@ -105,7 +106,9 @@ def in_state(state: dict[str, Any]) -> Iterator[None]:
     torch.set_num_threads(state["threads"])
     torch.set_deterministic_debug_mode(state["deterministic"])
     for name, value in state["flags"].items():
-        getattr(torch._C, f"_set_{name}")(*value if isinstance(value, tuple) else [value])
+        if getattr(torch._C, f"_get_{name}")() != value:  # Setting one may change others.
+            getattr(torch._C, f"_set_{name}")(*value if isinstance(value, tuple) else [value])
+    torch.backends.cuda.matmul.fp32_precision = state["matmul_precision"]
     for name, is_on in state["attention"].items():
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_on)
     for device, (is_on, dtype) in state["autocast"].items():

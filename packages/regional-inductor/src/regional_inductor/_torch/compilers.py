@@ -41,7 +41,8 @@ def inductor(options: Mapping[str, Any]) -> GraphCompiler:
     from torch._inductor.compile_fx import compile_fx
 
     # A region is one call among others in a step, so it must not take any input for a constant.
-    patches = {**options, "freezing": False}
+    # Folding can return the input itself for `x * 1`, and later code may write to it.
+    patches = {"joint_graph_constant_folding": False, **options, "freezing": False}
     return lambda graph, inputs: compile_fx(graph, list(inputs), config_patches=patches)  # type: ignore[return-value]
 
 
