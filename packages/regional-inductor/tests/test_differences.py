@@ -264,6 +264,7 @@ def test_a_float_that_keeps_changing(backend, pair):
             assert_close(model(X), eager(X))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch guards on each float's value")
 def test_blocks_that_differ_in_a_factor_share_code(pair, compiles):
     blocks = [Block(lambda block, x: x * (1 - block.scale) / 2, None) for _ in range(8)]
     for depth, block in enumerate(blocks, 2):

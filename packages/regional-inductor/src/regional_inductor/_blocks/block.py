@@ -62,11 +62,12 @@ class Block(Forward):
             self._index_holder = module.get_submodule(path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active or is_exporting():
-            return self.plain(*args, **kwargs)
         # Not `is_compiling`, which before torch 2.16 is also true while another thread compiles.
         if is_dynamo_compiling():
-            context.at_trace_time(_warn_of_outer_compile)
+            if self.active:
+                context.at_trace_time(_warn_of_outer_compile)
+            return self.plain(*args, **kwargs)
+        if not self.active or is_exporting():
             return self.plain(*args, **kwargs)
         function, block = self.unbound()
         if starts_checkpoint(function, block):
@@ -258,6 +259,8 @@ def _with_real_caches(result: tuple[Any, ...], stand_ins: list[Any]) -> tuple[An
 
 
 def _warn_of_outer_compile(_: object) -> None:
+    if is_exporting():  # Asked here, since in traced code torch 2.11 always says yes.
+        return
     warn(
         "an enclosing torch.compile traces every block of this model, at the cost of compiling it "
         "whole. Call the model directly, or give generate() disable_compile=True."
