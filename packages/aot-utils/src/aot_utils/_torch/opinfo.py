@@ -53,8 +53,8 @@ class Info:
         self.is_elementwise = self.is_binary or isinstance(info, core.UnaryUfuncInfo)
         self.is_reduction = isinstance(info, core.ReductionOpInfo)
         self.divides = self.is_binary and bool(info.rhs_make_tensor_kwargs.get("exclude_zero"))
-        self.is_arbitrary = bool(info.has_nondeterministic_output) or "empty" in name
-        self.is_arbitrary |= name.startswith("resize_")
+        self.is_arbitrary = bool(getattr(info, "has_nondeterministic_output", False))
+        self.is_arbitrary |= "empty" in name or name.startswith("resize_")
         self.reads_memory = name.startswith(("as_strided", "resize_"))
         # For NaN, torch's polynomials return a variable that they never set.
         self.takes_nan = "_polynomial" not in name
