@@ -158,6 +158,8 @@ def test_the_root_module_of_an_export(monkeypatch):
 
 def test_a_buffer_set_to_none_or_outside_a_trace_has_no_entry():
     module, other, assigned = Counter(), Counter(), {}
+    # Torch's own hook stays behind after an export that has failed.
+    before = dict(nn.modules.module._global_buffer_registration_hooks)
 
     def f(x):
         other.total = x - 1
@@ -171,7 +173,7 @@ def test_a_buffer_set_to_none_or_outside_a_trace_has_no_entry():
         assert (assigned, module.total) == ({}, None)
         module.total = torch.ones(2)
     assert (assigned, module.total.tolist()) == ({}, [1, 1])
-    assert not nn.modules.module._global_buffer_registration_hooks
+    assert nn.modules.module._global_buffer_registration_hooks == before
 
 
 def test_backward_nodes_learn_of_their_forward_nodes():
