@@ -109,7 +109,7 @@ def restore(model: Model) -> Model:
 
 def report(model: nn.Module) -> Report:
     """Each group of blocks: its members, its compiles, and which calls ran compiled."""
-    return build_report(blocks_of(model))
+    return build_report(groups_of(model))
 
 
 def wait(model: nn.Module, timeout: float | None = None) -> bool:
@@ -129,6 +129,13 @@ def blocks_of(model: nn.Module) -> list[tuple[str, Block]]:
             f"this {find.class_name(model)} has no regions: call regional_inductor.compile on it"
         )
     return blocks
+
+
+def groups_of(model: nn.Module) -> dict[Group, dict[str, Block]]:
+    groups: dict[Group, dict[str, Block]] = {}
+    for path, block in blocks_of(model):
+        groups.setdefault(block.group, {})[path] = block
+    return groups
 
 
 def check_model(model: object) -> None:

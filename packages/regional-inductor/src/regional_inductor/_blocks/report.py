@@ -62,10 +62,7 @@ class Report:
         return "\n".join(map(str, self.groups))
 
 
-def build_report(blocks: Sequence[tuple[str, Block]]) -> Report:
-    groups: dict[Group, dict[str, Block]] = {}
-    for path, block in blocks:
-        groups.setdefault(block.group, {})[path] = block
+def build_report(groups: Mapping[Group, Mapping[str, Block]]) -> Report:
     return Report(tuple(itertools.starmap(_group_report, groups.items())))
 
 

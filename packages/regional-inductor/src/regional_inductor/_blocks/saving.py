@@ -33,7 +33,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     api.wait(model)
     saved = []
     left_out: list[str] = []
-    for group, members in _groups_of(model).items():
+    for group, members in api.groups_of(model).items():
         variants = list(_variants(group, left_out))
         reasons = (reason for block in members.values() for reason in block.fallbacks)
         left_out += [f"{group.name} is {r}" for r in reasons if not r.startswith("eager")]
@@ -70,7 +70,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     if chosen:
         indices = [(g.name, [(path, name) for path, name in g.indices]) for g, _ in saved]
         api.install(model, chosen, indices=indices)
-    for group, members in _groups_of(model).items():
+    for group, members in api.groups_of(model).items():
         known, paths = [t.guards for t in group.templates], set(map(_any_number, members))
         named = [(found, templates) for found, templates in saved if found.name == group.name]
         placed = [(found, templates) for found, templates in named if paths & set(found.paths)]
@@ -79,13 +79,6 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             group.templates += new
             group.loaded += len(new)
     return model
-
-
-def _groups_of(model: nn.Module) -> dict[Group, dict[str, Block]]:
-    groups: dict[Group, dict[str, Block]] = {}
-    for name, block in api.blocks_of(model):
-        groups.setdefault(block.group, {})[name] = block
-    return groups
 
 
 def _variants(group: Group, left_out: list[str]) -> Iterator[dict[str, Any]]:
