@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .basics import OperatorPacket, default_tolerances
+from .basics import default_tolerances, overloads
 
 
 @functools.cache
@@ -32,10 +32,8 @@ def operators(device: str) -> dict[str, set[str]]:
 def argument_names(function: str, position: int) -> set[str]:
     """What ATen's overloads call that argument of `torch.topk`, `x.topk` or the like."""
     packet = getattr(torch.ops.aten, function.rpartition(".")[2], None)
-    if not isinstance(packet, OperatorPacket):
-        return set()
     position += not function.startswith("torch.")
-    schemas = (getattr(packet, overload)._schema for overload in packet.overloads())
+    schemas = (operator._schema for operator in overloads(packet))
     return {s.arguments[position].name for s in schemas if position < len(s.arguments)}
 
 
