@@ -91,7 +91,7 @@ def test_selftest_refuses_in_one_line(args):
 
 
 def test_the_manual_runs_and_lists_everything():
-    manual = (PACKAGE / "README.md").read_text()
+    manual = "".join((PACKAGE / page).read_text() for page in ("README.md", "docs/reference.md"))
     scope = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.S)), scope)
     assert npugraph_backend.report().replays >= 3

@@ -1,4 +1,4 @@
-"""Write a torch.compile backend, and prove it right."""
+"""Write a torch.compile backend, and check it against eager."""
 
 from __future__ import annotations
 

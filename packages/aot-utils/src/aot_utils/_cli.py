@@ -25,7 +25,7 @@ from ._common.text import plain
 from ._reporting import as_json, folder, gate, terminal
 from ._reporting.scorecard import joined, page
 
-app = new_app("aot-utils", "Write a torch.compile backend, and prove it right.")
+app = new_app("aot-utils", "Write a torch.compile backend, and check it against eager.")
 _SECONDS_BETWEEN_LINES = 30
 
 
