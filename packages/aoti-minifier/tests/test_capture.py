@@ -55,6 +55,14 @@ def test_a_success_returns_the_package_and_leaves_no_case(mlp, tmp_path):
     assert not (tmp_path / "cases").exists()
 
 
+def test_a_package_that_cannot_be_read_is_no_silent_pass(mlp, tmp_path, capsys, monkeypatch):
+    compiling = "aoti_minifier._torch.package.original_compile"
+    monkeypatch.setattr(compiling, lambda program, package_path, **_: package_path)
+    with (tmp_path / "model.pt2").open("wb") as file:
+        aoti_minifier.compile_and_package(mlp({}, 1), package_path=file, repro_level=4)
+    assert "could not check the results" in capsys.readouterr().err
+
+
 def test_watch_saves_a_program_that_crashes(cli):
     script = """
         import os, signal, sys, torch._inductor.compile_fx

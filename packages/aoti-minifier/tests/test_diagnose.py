@@ -1,6 +1,7 @@
 """`diagnose` and `watch` on whole programs."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -10,6 +11,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from aoti_minifier._case.diagnosis import Diagnosis
+from aoti_minifier._case.watching import Checked, Fault, Place, Spot
+from aoti_minifier._commands.diagnose import _Diagnoser
+from aoti_minifier._errors import MachineError
+from aoti_minifier._queries.program import Run
+from aoti_minifier._search.remedies import Remedy
 
 TESTS = Path(__file__).parent
 MANUAL = (TESTS.parent / "README.md").read_text()
@@ -259,3 +267,102 @@ def test_a_script_that_cannot_run_twice_verifies_nothing(cli):
     printed = cli("diagnose", "-o", "out", "train.py", code=1).out
     assert diagnosis(cli)["findings"][0]["workaround"] is None
     assert "a later run of the program ended early" in printed
+
+
+LATE = """
+    import torch, faulty_backends
+
+    @torch.compile(backend="eager")
+    def train(x):
+        return x.sin()
+
+    @torch.compile(backend=BACKEND)
+    def evaluate(x):
+        return x.tanh() + OFFSET
+
+    for _ in range(40):
+        train(torch.ones(2))
+    print(evaluate(torch.ones(2)))
+"""
+
+
+def test_the_tracing_of_a_function_that_comes_late_is_checked(cli):
+    script = LATE.replace("BACKEND", "'eager'").replace("OFFSET", "torch.compiler.is_compiling()")
+    write(cli, script)
+    cli("diagnose", "-o", "out", "train.py", code=1)
+    found = diagnosis(cli)
+    assert [(f["stage"], f["effect"]) for f in found["findings"]] == [
+        ("Dynamo", "leave evaluate uncompiled")
+    ]
+    assert found["traced_calls"] == 20 + 1
+
+
+def diagnoser(folder, state=None):
+    state = state or Diagnosis(command=[str(folder / "train.py")], fingerprint="")
+    return _Diagnoser(state, folder.resolve(), 300, math.inf, 900)
+
+
+def test_a_remedy_is_tried_on_the_faulty_graph_however_late_it_comes(cli):
+    write(cli, LATE.replace("BACKEND", "faulty_backends.wrong_value").replace("OFFSET", "0"))
+    tool = diagnoser(cli.cwd)
+    tool.check_graphs()
+    [finding] = tool.state.findings
+    assert not tool.verify(finding, Remedy("do nothing"), "pass")
+
+
+@pytest.mark.parametrize(
+    ("first_end", "run", "uncompiles", "verified"),
+    [
+        (0, Run(0, graphs=[Checked(Place("", "train"), "eager", 1, 1)]), False, False),
+        (0, Run(0, graphs=[Checked(Place("", "evaluate"), "eager", 1, 1)]), False, True),
+        (0, Run(None, timed_out=True), True, False),
+        (None, Run(None, timed_out=True), True, True),
+    ],
+)
+def test_which_runs_verify_a_remedy(tmp_path, first_end, run, uncompiles, verified):
+    tool, faulty = diagnoser(tmp_path), Place("", "evaluate")
+    tool.state.exit_code = first_end
+    tool.state.checked = [Checked(place, "eager", 1, 1) for place in (Place("", "train"), faulty)]
+    fault = Fault(spot=Spot(faulty, 0, 1), kind="accuracy", message="", compiler="eager")
+    assert tool._ran_well(run, fault, Remedy("", uncompiles=uncompiles)) == verified
+
+
+@pytest.mark.parametrize(
+    ("status", "checked", "passed"),
+    [
+        ("finished", {"export": 1}, True),
+        ("finished", {"export": 1, "aoti": 0}, False),
+        ("finished", {"inductor": 1}, True),
+        ("budget_spent", {"inductor": 1}, False),
+    ],
+)
+def test_only_finished_checks_of_compiled_code_are_a_pass(status, checked, passed):
+    graphs = [Checked(Place("", "f"), compiler, 1, count) for compiler, count in checked.items()]
+    assert Diagnosis(command=[], fingerprint="", status=status, checked=graphs).passed == passed
+
+
+def test_a_kill_from_outside_is_no_finding(cli):
+    script = """
+        import os, signal, torch
+
+        def killed(module, inputs):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        torch.compile(torch.sin, backend=killed)(torch.ones(2))
+    """
+    write(cli, script)
+    assert "SIGKILL from outside" in cli("diagnose", "-o", "out", "train.py", code=2).err
+    assert (diagnosis(cli)["status"], diagnosis(cli)["findings"]) == ("unfinished", [])
+
+
+def test_a_fault_of_the_machine_leaves_a_finding_to_be_resumed(tmp_path, monkeypatch):
+    def full(*args, **options):
+        raise MachineError("the disk is full")
+
+    monkeypatch.setattr("aoti_minifier._commands.fix.open_source", full)
+    tool, spot = diagnoser(tmp_path), Spot(Place("", "f"), 0, 1)
+    tool.state.runs, cases = "all", [str(tool.out / "cases/forward-1")]
+    tool.add([Fault(spot=spot, kind="accuracy", message="", compiler="inductor", cases=cases)])
+    tool.run()
+    assert (tool.state.status, tool.state.machine_fault) == ("unfinished", "the disk is full")
+    assert (tool.state.findings[0].done, tool.state.findings[0].notes) == ("found", [])

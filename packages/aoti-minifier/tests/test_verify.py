@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import nn
 
 from aoti_minifier import verify
 from aoti_minifier._checks.cases import _by_value
+from aoti_minifier._checks.compare import Comparison
 from aoti_minifier._checks.schedule import Schedule
 
 sys.path.append(str(Path(__file__).parent))
@@ -188,6 +190,29 @@ def test_a_gradient_that_tracing_loses():
 
     with pytest.raises(AssertionError, match=r"the gradient of args\[0\] is missing"):
         verify(compiled(cut, "eager"), torch.ones(2, requires_grad=True))
+
+
+@pytest.mark.parametrize("name", ["error", "skipped", "result"])
+def test_tracing_is_checked_whatever_an_argument_is_called_and_beside_a_mask(name):
+    def masked(x, **given):
+        return x * (3 if given[name] > 1 and torch.compiler.is_compiling() else 2)
+
+    x = torch.tensor([1.0, 2.0])
+    assert "Dynamo's tracing" in verify(compiled(masked, "eager"), x, **{name: 1})
+    with_mask = compiled(lambda **given: torch.cat([masked(x, **given), x * -1e9]), "eager")
+    with pytest.raises(AssertionError, match=r"result holds 3.0 where eager has 2"):
+        verify(with_mask, **{name: 2})
+
+
+def test_rounding_in_large_results_excuses_no_fault_in_small_ones():
+    def cancelling(x, big):
+        return [(x + big) - big]
+
+    comparison = Comparison(torch.fx.symbolic_trace(cancelling), lambda x, big: [x + 1e-2], "xb")
+    large, small = torch.randn(64) * 10, torch.randn(64) / 100
+    assert not comparison.run([large, torch.full((64,), 1e6)], nullcontext, backward=False)
+    assert comparison.rounding
+    assert comparison.run([small, torch.zeros(64)], nullcontext, backward=False)
 
 
 def test_a_decorated_function_around_a_model_leaves_its_state():

@@ -119,8 +119,9 @@ def diagnose(
         command, out, budget=budget, max_calls=max_calls, timeout=timeout, force=force
     )
     print("\n".join(diagnosis_lines(found, out)))
-    passed = found.checked_calls and not found.exit_code
-    raise typer.Exit(1 if found.findings else 0 if passed else BAD_INPUT)
+    if found.machine_fault:
+        raise InputError(found.machine_fault)
+    raise typer.Exit(1 if found.findings else 0 if found.passed else BAD_INPUT)
 
 
 @app.command()

@@ -44,3 +44,11 @@ class Diagnosis(Struct, kw_only=True):
     functions: int = 0
     seconds: float = 0  # of the first run
     runs: Literal["none", "graphs", "all"] = "none"  # which checking runs are done
+    machine_fault: str = ""  # which left it unfinished
+
+    @property
+    def passed(self) -> bool:
+        # That an export is right says nothing of what was compiled from it.
+        graphs = [graph for graph in self.checked if graph.compiler != "export"] or self.checked
+        ended_well = self.status == "finished" and not (self.findings or self.exit_code)
+        return ended_well and any(graph.checked for graph in graphs)

@@ -59,7 +59,8 @@ class Reply(Struct, frozen=True):
     origins: dict[str, list[str]] = {}  # for each kernel, the stack traces of its nodes
     note: str = ""
     threads: int = 0  # how many the child computes on
-    bad_input: str = ""  # or a fault of the machine
+    bad_input: str = ""
+    machine_fault: str = ""
     error: str = ""  # the traceback of an internal error
 
     finished: bool = False  # whether the child reported a result

@@ -1,38 +1,53 @@
-"""Finds the first difference between two records of a call, from `calls.record`."""
+"""The record of a call, from `calls.record`, and the first difference between two."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
 FINE, COARSE = 1e-3, 6e-2  # the tolerances in full and in half precision
 
 
-def difference(eager: dict[str, Any], traced: dict[str, Any], coarse: bool = False) -> str:
+@dataclass(frozen=True)
+class Record:
+    """What a call did. Each dict has the `summary` of values, by the expression that gives them."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, Any] | None = field(default_factory=dict)  # None if they cannot be taken
+    state: dict[str, Any] = field(default_factory=dict)  # all that it can reach, afterwards
+    error: str = ""
+    skipped: str = ""  # why it cannot be compared
+
+
+def difference(eager: Record, traced: Record, coarse: bool = False) -> str:
     """The first value in which two records of a call differ, in words; else nothing."""
-    if "skipped" in eager or "skipped" in traced:
+    if eager.skipped or traced.skipped or (eager.error and traced.error):
         return ""
-    if "error" in eager or "error" in traced:
-        if "error" in eager and "error" in traced:
-            return ""
-        if "error" in eager:
-            return f"it returns, where eager raises {eager['error']}"
-        return str(traced["error"])
-    tensors = {path: value for path, value in eager.items() if isinstance(value, dict)}
-    coarse = coarse or any("float16" in value["kind"] for value in tensors.values())
+    if eager.error or traced.error:
+        return traced.error or f"it returns, where eager raises {eager.error}"
+    gradients = {} if traced.gradients is None else eager.gradients or {}
+    values = [*eager.outputs.values(), *gradients.values(), *eager.state.values()]
+    coarse = coarse or any(
+        "float16" in value["kind"] for value in values if isinstance(value, dict)
+    )
+    # Libraries keep private caches in eager mode alone.
+    state = {
+        path: value
+        for path, value in eager.state.items()
+        if path in traced.state or (isinstance(value, dict) and "._" not in path)
+    }
     # A gradient that is zero but for rounding has no scale of its own.
-    floor = max((v["mean"] for p, v in tensors.items() if p.startswith("the grad")), default=0)
-    for path, wanted in eager.items():
-        if path not in traced:
-            # Libraries keep private caches in eager mode alone.
-            lost = path in tensors and "._" not in path
-            if path.startswith("the grad"):
-                lost = "no gradients" not in traced
-            if lost or path.startswith("result"):
-                return f"{path} is missing"
-        elif text := _differs(
-            traced[path], wanted, COARSE if coarse else FINE, floor * path.startswith("the grad")
-        ):
-            return f"{path} {text}"
+    largest = max((value["scale"] for value in gradients.values()), default=0)
+    for prefix, wanted, got, floor in (
+        ("", eager.outputs, traced.outputs, 0),
+        ("the gradient of ", gradients, traced.gradients or {}, largest),
+        ("", state, traced.state, 0),
+    ):
+        for path, value in wanted.items():
+            if path not in got:
+                return f"{prefix}{path} is missing"
+            if text := _differs(got[path], value, COARSE if coarse else FINE, floor):
+                return f"{prefix}{path} {text}"
     return ""
 
 
@@ -41,12 +56,13 @@ def _differs(got: Any, wanted: Any, tolerance: float, floor: float = 0) -> str:
         if got["kind"] != wanted["kind"]:
             return f"is {got['kind']}, not {wanted['kind']}"
         tolerance *= "float" in got["kind"] or "complex" in got["kind"]
-        scale = wanted["mean"] + floor / 10
+        scale = wanted["scale"] + floor / 10
         for ours, theirs in zip(got["values"], wanted["values"], strict=True):
             if _differs(ours, theirs, tolerance, scale):
                 return f"holds {ours:.7} where eager has {theirs:.7}"
-        if _differs(got["mean"], wanted["mean"], tolerance, scale):
-            return f"has a mean magnitude of {got['mean']:.7}, not {wanted['mean']:.7}"
+        for mean in ("mean", "scale"):
+            if _differs(got[mean], wanted[mean], tolerance, scale):
+                return f"has a mean magnitude of {got[mean]:.7}, not {wanted[mean]:.7}"
         return ""
     if type(got) is type(wanted) is float:
         if abs(got - wanted) <= tolerance * (abs(wanted) + floor):

@@ -10,11 +10,13 @@ from typing import Literal
 from msgspec import Struct, field
 
 from .failure import Kind
+from .records import Record
 
 RUN_VARIABLE, OPTIONS_FILE, WORKAROUND_FILE = "AOTI_MINIFIER_RUN", "options", "workaround.py"
 REPRO_ONLY, MINIFY, SAVE_FIRST, ACCURACY = LEVELS = (1, 2, 3, 4)
 # Once a program has shown a fault, a few more calls are enough to meet its other graphs.
 CALLS_AFTER_FAULT = 16
+TRACED_CALLS = 20  # how many of each function are compared for Dynamo's tracing
 
 
 class Place(Struct, frozen=True):
@@ -106,6 +108,6 @@ class Log(Struct):
 class RecordedCall(Struct, frozen=True):
     key: str  # the same in two runs if the function, its inputs and its state are
     place: Place
-    results: dict[str, object]
+    results: Record
     ops: list[str] = []
     coarse: bool = False  # it computes in half precision

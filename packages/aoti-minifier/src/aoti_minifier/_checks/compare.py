@@ -56,10 +56,9 @@ class Comparison:
     eager: fx.GraphModule
     compiled: Callable[..., Any]
     names: Sequence[str]  # of the inputs
-    backward: bool = True
     rounding: str = ""
     gradients: bool = False
-    # How far past the tolerance each result may be, since float64 has shown that to be rounding.
+    # The `excess_of` each result that float64 has shown to be rounding.
     _allowed: dict[Slot, float] = field(default_factory=dict)
 
     def run(
@@ -67,11 +66,12 @@ class Comparison:
         inputs: Sequence[Any],
         marked: Callable[[], AbstractContextManager[None]],
         *,
+        backward: bool,
         accuracy: bool = True,
     ) -> Difference | None:
         """Raises what eager mode raises. Compiled code runs inside `marked()`."""
         seeds = generator_states()
-        eager = Step(inputs, None if self.backward else {}).run(self.eager)
+        eager = Step(inputs, None if backward else {}).run(self.eager)
         drew = seeds != generator_states()
         compiled, in_backward = Step(inputs, eager.cotangents), False
         try:
@@ -101,10 +101,11 @@ class Comparison:
             return []
         joint = joint_program(self.eager, inputs, eager)
         with torch.no_grad(), without_autocast():
-            verdict = eager.named(Judge(joint).compare(actual))
-        for slot, amount in excess.items():
-            if amount < float("inf"):
-                self._allowed[slot] = max(self._allowed.get(slot, 0), 2 * amount)
+            verdict = Judge(joint).compare(actual)
+        for slot in (Slot(found.role, found.index, found.call) for found in verdict.unsure):
+            if excess[slot] < float("inf"):
+                self._allowed[slot] = max(self._allowed.get(slot, 0), 2 * excess[slot])
+        verdict = eager.named(verdict)
         if verdict.unsure:
             self.rounding = self._worded(max(verdict.unsure, key=lambda m: m.largest or 0))
         return verdict.wrong
@@ -116,8 +117,8 @@ class Comparison:
         subject = f"the gradient of {name}" if mismatch.role == "gradient" else f"afterwards {name}"
         return f"{subject} {mismatch.message}"
 
-    def timing(self, inputs: Sequence[Any]) -> Timing:
-        cotangents = Step(inputs).run(self.eager).cotangents if self.backward else {}
+    def timing(self, inputs: Sequence[Any], backward: bool) -> Timing:
+        cotangents = Step(inputs).run(self.eager).cotangents if backward else {}
         return quickest(
             lambda: partial(Step(inputs, cotangents).run, self.eager),
             lambda: partial(Step(inputs, cotangents).run, self.compiled),

@@ -14,6 +14,8 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ import torch
 from torch import fx
 
 from .._case.script import DATA, FUNCTION_HARNESS, HARNESS, as_comment, harness_source
-from .._case.watching import Fault, Place, RecordedCall, Spot
+from .._case.watching import TRACED_CALLS, Fault, Place, RecordedCall, Spot
 from .._common.files import write_atomic
 from .._output.folder import REPRO
 from .._torch import calls
@@ -73,22 +75,32 @@ def wrap_function(session: Session, original: Any, context: Any, function: Any) 
             return run(*args, **kwargs)
         session.count_call(count)
         count += 1
+        if count > TRACED_CALLS:
+            with _inside_call([]):
+                return run(*args, **kwargs)
         key = _key(str(place), function, args, kwargs)
         if session.options.save_call:
             _keep(session, saved, (function, args, kwargs), Spot(place, 0, count), key)
-        _inside.ops = ops
-        try:
+        with _inside_call(ops):
             results, result = calls.record(function, run, args, kwargs)
-        finally:
-            _inside.ops = None
         coarse = "_enter_autocast" in ops or torch._C._is_any_autocast_enabled()
         with session.file("calls").open("ab") as file:
             file.write(msgspec.json.encode(RecordedCall(key, place, results, ops, coarse)) + b"\n")
-        if "error" in results:
+        if results.error:
             raise result
         return result
 
     return recording
+
+
+@contextmanager
+def _inside_call(ops: list[str]) -> Iterator[None]:
+    """Compiled functions that this call reaches are part of it. Their operators go to `ops`."""
+    _inside.ops = ops
+    try:
+        yield
+    finally:
+        _inside.ops = None
 
 
 def run_graph_eagerly(

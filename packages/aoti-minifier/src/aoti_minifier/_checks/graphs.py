@@ -69,11 +69,10 @@ def checked(
     fullgraph: bool,
 ) -> Callable[..., Any]:
     try:
-        graph = WatchedGraph(session, module, cases.Backend(compiler), place, inputs)
+        graph = WatchedGraph(session, module, cases.Backend(compiler), place, inputs, fullgraph)
     except Exception as error:
         session.gap(place, error)
         return compile_it(module, inputs)  # type: ignore[no-any-return]
-    graph.fullgraph = fullgraph
     graph.compile(partial(compile_it, module, inputs), list(map(hint, inputs)))
     return graph.call
 
@@ -86,6 +85,7 @@ class WatchedGraph:
         backend: cases.Backend,
         place: Place,
         inputs: Sequence[Any],
+        fullgraph: bool,
     ) -> None:
         self.session, self.backend = session, backend
         self.module = rewritten(module, {})  # a backend may change the graph that it is given
@@ -99,7 +99,7 @@ class WatchedGraph:
             rewritten(self.module, AS_PYTHON), _missing, [*map(_name, nodes)]
         )
         self.dynamic = [i for i, node in enumerate(nodes) if _has_symbolic_size(node)]
-        self.schedule, self.fullgraph = Schedule(), False
+        self.schedule, self.fullgraph = Schedule(), fullgraph
         self.twin: _Twin | None = None
         self.checking = not (reason := _why_not_repeatable(self.module, inputs))
         if reason:
@@ -201,28 +201,27 @@ class WatchedGraph:
     def _compare(self, inputs: Sequence[Any], spot: Spot) -> tuple[Difference | None, Savers]:
         options, entry, comparison = self.session.options, self.entry, self.comparison
         accuracy, found = options.level == ACCURACY, None
-        comparison.backward = self.had_backward
+        backward = self.had_backward
         # More calls would change the program's weights, or which of its calls are recorded.
         twin_only = self.backend.replays or bool(self.held)
         if not twin_only:
             try:
                 marked = partial(self.session.in_compiled_code, spot)
-                found = comparison.run(inputs, marked, accuracy=accuracy)
+                found = comparison.run(inputs, marked, backward=backward, accuracy=accuracy)
             except RandomError:
                 entry.random = True
         savers, timed = self._savers(inputs, found), (comparison, inputs)
         if accuracy and not found and (entry.random or twin_only):
             self.twin = self.twin or _Twin(self, inputs)
             comparison = self.twin.comparison
-            comparison.backward = self.had_backward
-            found, savers, given = self.twin.run(inputs, twin_only)
+            found, savers, given = self.twin.run(inputs, twin_only, backward)
             entry.random |= self.twin.draws.changed
             timed = (comparison, given) if twin_only else timed
         first_gradients = comparison.gradients and not entry.gradients
         entry.gradients, entry.rounding = comparison.gradients, comparison.rounding
         runs = not found or found.kind == "accuracy"
         if options.diagnosing and runs and (first_gradients or not entry.timing):
-            entry.timing = timed[0].timing(timed[1])
+            entry.timing = timed[0].timing(timed[1], backward)
         return found, savers
 
     def _failed(self, error: Exception, stage: str, inputs: Sequence[Any]) -> None:
@@ -290,14 +289,14 @@ class _Twin:
         return FlatProgram(self.draws.module, (tuple(given), {}))
 
     def run(
-        self, inputs: Sequence[Any], alone: bool
+        self, inputs: Sequence[Any], alone: bool, backward: bool
     ) -> tuple[Difference | None, Savers, list[Any]]:
         """Also returns its own inputs. It is `alone` if the program's graph has not just run."""
         program, replays = self._program(inputs), self.backend.replays
         given = flat_inputs(program)
-        found = self.comparison.run(given, nullcontext)
+        found = self.comparison.run(given, nullcontext, backward=backward)
         if replays and not found:  # a first call only records
-            found = self.comparison.run(given, nullcontext)
+            found = self.comparison.run(given, nullcontext, backward=backward)
         if found and found.kind != "accuracy" and not alone:
             raise RuntimeError(f"its twin with fixed draws fails: {found.message}")
         forward = partial(cases.save_forward, program, self.backend)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, innermost_backend
 
-from .._case.records import difference
+from .._case.records import Record, difference
 from .._case.watching import Fault, Log, Spot, Watch
 from .._torch import calls
 from .._torch.control_flow import AS_PYTHON, rewritten
@@ -36,7 +36,7 @@ def check_call(given: Any, args: Any, kwargs: Any) -> tuple[Log, int]:
         (x, x.detach().clone()) for x in reached.values() if is_dense(x) and x.is_contiguous()
     ]
 
-    def recorded(compiler: Callable[..., Any] | None) -> tuple[dict[str, Any], Any]:
+    def recorded(compiler: Callable[..., Any] | None) -> tuple[Record, Any]:
         own, own_args, own_kwargs = _copied((function, args, kwargs))
         run = torch.compile(own, backend=compiler, **options) if compiler else own
         calls.seed_all()
@@ -55,22 +55,22 @@ def check_call(given: Any, args: Any, kwargs: Any) -> tuple[Log, int]:
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     with undisturbed(runs_python=True), torch._dynamo.config.patch(limits):
         eager, result = recorded(None)
-        if "error" in eager:
+        if eager.error:
             raise result
         traced, _ = recorded(lambda module, inputs: rewritten(module, AS_PYTHON).forward)
         message = difference(eager, traced, torch._C._is_any_autocast_enabled())
-        skipped = eager.get("skipped")
+        skipped = eager.skipped
         if message and difference(eager, recorded(None)[0]):
             skipped = "its results vary in eager mode too"
         if skipped:
             session.gap(f"Dynamo's tracing of {place}", skipped)
         elif message:
-            kind: Any = "compile" if "error" in traced else "accuracy"
+            kind: Any = "compile" if traced.error else "accuracy"
             fault = Fault(spot=Spot(place, 0, 1), kind=kind, message=message, compiler="Dynamo")
             session.report(fault)
         if not session.log.faults:
             compiled, result = recorded(checking)
-            if "error" in compiled and not session.log.faults:
+            if compiled.error and not session.log.faults:
                 raise result
     return session.log, int(not skipped)
 

@@ -135,7 +135,8 @@ class WatchedPackage:
             except Exception as error:
                 self._failed(error, "compile", self.program)
                 raise
-            if not torch_package.is_loadable(self.settings) or not (checksum := _checksum(package)):
+            loadable = torch_package.is_loadable(package, self.settings)
+            if not (loadable and (checksum := _checksum(package))):
                 self.session.gap(self.place, "its package cannot be run here")
                 return package
             if isinstance(package, io.IOBase):

@@ -55,7 +55,7 @@ def compile_and_package(
         return compile_it()  # torch says what is wrong with it
     with _saved_on_failure(Path(out), KeptProgram(exported_program, settings).save, repro_level):
         package = compile_it()
-        if not torch_package.is_loadable(settings):
+        if not torch_package.is_loadable(package, settings):
             if repro_level == ACCURACY:
                 _print("could not check the results, since this package cannot be run here")
         elif report := torch_package.run_package(

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,19 +21,29 @@ from .._case.diagnosis import DIAGNOSIS_FILE, DIAGNOSIS_FORMAT, Diagnosis, Findi
 from .._case.failure import Kind, signature
 from .._case.limits import read_json
 from .._case.records import difference
-from .._case.watching import CALLS_AFTER_FAULT, Checked, Fault, RecordedCall, Spot, Watch
+from .._case.watching import (
+    CALLS_AFTER_FAULT,
+    TRACED_CALLS,
+    Checked,
+    Fault,
+    Place,
+    RecordedCall,
+    Spot,
+    Watch,
+)
 from .._common.files import write_atomic
 from .._common.text import counted, signal_name
 from .._common.torch_version import check_torch
-from .._errors import BudgetSpentError, InputError
+from .._errors import BudgetSpentError, InputError, MachineError
 from .._output.folder import REPRO, claimed_folder
 from .._output.progress import Progress
+from .._queries.fork_client import OUTSIDE_CAUSES
 from .._queries.program import Run, run_until_enough
 from .._search import stages
 from .._search.remedies import Remedy
 from .fix import Fix
 
-MAX_CALLS, TRACED_CALLS, MOST_FINDINGS = 300, 20, 5
+MAX_CALLS, MOST_FINDINGS = 300, 5
 CASES, OUTPUT = "cases", "runs"
 
 
@@ -91,11 +102,11 @@ class _Diagnoser:
         self.state, self.out, self.max_calls = state, out, max_calls
         self.deadline, self.timeout = deadline, timeout
         self.progress = Progress(shown=True)
-        self.traced_calls = min(max_calls, TRACED_CALLS)
         self._eager: Run | None = None
 
     def run(self) -> None:
         state = self.state
+        state.status, state.machine_fault = "unfinished", ""
         self.save()
         try:
             if state.runs == "none":
@@ -107,7 +118,10 @@ class _Diagnoser:
                 state.runs = "all"
                 self.save()
             for number, finding in enumerate(state.findings, 1):  # a fix can uncover another
-                if finding.done != "finished" and number <= MOST_FINDINGS:
+                if number > MOST_FINDINGS:
+                    note = f"only the first {MOST_FINDINGS} findings are minified and worked around"
+                    finding.notes += [note] * (note not in finding.notes)
+                elif finding.done != "finished":
                     self.progress.say(f"finding {number}, in {finding.function}: {finding.message}")
                     Fix(
                         finding,
@@ -124,6 +138,8 @@ class _Diagnoser:
             state.status = "finished"
         except BudgetSpentError:
             state.status = "budget_spent"
+        except MachineError as error:
+            state.machine_fault = str(error)
         self.save()
 
     def save(self) -> None:
@@ -177,8 +193,10 @@ class _Diagnoser:
             self._save_death(run)
 
     def _save_death(self, run: Run) -> None:
-        self.progress.say("the program ended in compiled code; running it again to save that")
         death = signal_name(-code) if (code := run.exit_code or 0) < 0 else "a crash"
+        if code < 0 and code in OUTSIDE_CAUSES:
+            raise MachineError(f"the program got {death} from outside, or for lack of a resource")
+        self.progress.say("the program ended in compiled code; running it again to save that")
         kind: Kind = "timeout" if run.hung else "crash"
         message = f"no end after {self.timeout:g} s" if run.hung else f"the process dies of {death}"
         saved = [
@@ -196,10 +214,7 @@ class _Diagnoser:
             self._explain_exit(state.exit_code)
             return
         self.progress.say("running the program in eager mode and as Dynamo traces it")
-        eager, traced = (
-            self.eager(),
-            self.again("traced", mode="traced", max_calls=self.traced_calls),
-        )
+        eager, traced = self.eager(), self.recorded("traced")
         state.fails_in_eager = bool(eager.exit_code)
         state.traced_calls, wrong = _compared(eager.calls, traced.calls)
         if state.traced_calls < len(traced.calls) and not wrong:
@@ -219,12 +234,20 @@ class _Diagnoser:
             self._confirm_tracing(eager, *wrong)
         self._explain_exit(state.exit_code)
 
+    def recorded(self, mode: str, workaround: str = "", save_call: str = "") -> Run:
+        """A run that records the first calls of each function, also of one that comes late."""
+        calls, most = _calls(self.state.checked), TRACED_CALLS
+        if len(calls) > 1:
+            most = max(most, *calls.values())
+        most = min(most, self.max_calls)
+        return self.again(mode, workaround, mode=mode, max_calls=most, save_call=save_call)
+
     def eager(self) -> Run:
-        self._eager = self._eager or self.again("eager", mode="eager", max_calls=self.traced_calls)
+        self._eager = self._eager or self.recorded("eager")
         return self._eager
 
     def _confirm_tracing(self, eager: Run, call: RecordedCall, message: str) -> None:
-        second = self.again("eager", mode="eager", max_calls=self.traced_calls, save_call=call.key)
+        second = self.recorded("eager", save_call=call.key)
         same = [other for other in second.calls if other.key == call.key]
         if not same or _compared(eager.calls, same)[1]:
             self.state.not_checked.append(
@@ -232,7 +255,7 @@ class _Diagnoser:
             )
             return
         saved = second.faults[0]
-        kind = "compile" if "error" in call.results else "accuracy"
+        kind = "compile" if call.results.error else "accuracy"
         self.add([replace(saved, kind=kind, message=message, ops=call.ops)])  # type: ignore[arg-type]
 
     def _explain_exit(self, code: int | None) -> None:
@@ -285,24 +308,26 @@ class _Diagnoser:
         """Run the program with this workaround, under the checks that found the fault."""
         state, fault = self.state, finding.fault
         if fault.compiler == "dynamo":
-            traced = self.again("traced", code, mode="traced", max_calls=self.traced_calls)
-            compared, wrong = _compared(self.eager().calls, traced.calls)
-            if wrong or not (compared or remedy.uncompiles):
+            eager, traced = self.eager().calls, self.recorded("traced", code).calls
+            own = [call for call in traced if call.place == fault.spot.place]
+            if _compared(eager, traced)[1] or not (_compared(eager, own)[0] or remedy.uncompiles):
                 return False
-        # Calls that were spread over graphs for several sizes may now all go to one.
-        calls = sum(graph.calls for graph in state.checked if graph.place == fault.spot.place)
-        run = self.again(
-            "workaround", code, max_calls=max(calls, fault.spot.call + CALLS_AFTER_FAULT)
-        )
+        # It must come as far as the run that met the fault. Only the first run is on record.
+        reached = [self.max_calls] if finding.behind else _calls(state.checked).values()
+        most = max([*reached, fault.spot.call + CALLS_AFTER_FAULT])
+        run = self.again("workaround", code, max_calls=most)
         known = [_identity(other.fault) for other in state.findings if other is not finding]
         new = [other for other in run.faults if _identity(other) not in known]
         # A program that ended in this fault had not come to those behind it.
         hidden = [other for other in new if _may_hide(fault, other)]
-        verified = new == hidden and self._ran_well(run, remedy)
+        verified = new == hidden and self._ran_well(run, fault, remedy)
         for other in run.faults:
             for case in () if verified and other in hidden else other.cases:
                 shutil.rmtree(case, ignore_errors=True)
         if verified:
+            if run.timed_out:
+                note = f"with the workaround, the program was stopped after {run.seconds:.0f} s"
+                finding.notes.append(note)
             self.add(hidden, behind=code)
             before = _speedup(state.checked, fault.spot)
             finding.speedup = before, 1.0 if remedy.uncompiles else _speedup(run.graphs, fault.spot)
@@ -310,7 +335,7 @@ class _Diagnoser:
                 finding.notes.append("the machine was busy, so the speeds below may be far off")
         return verified
 
-    def _ran_well(self, run: Run, remedy: Remedy) -> bool:
+    def _ran_well(self, run: Run, fault: Fault, remedy: Remedy) -> bool:
         """Whether it was checked as before, and ended as well as its other faults let it."""
         checked = any(graph.checked for graph in run.graphs)
         excused = self.state.exit_code and (run.faults or (self.state.fails_in_eager and checked))
@@ -318,8 +343,21 @@ class _Diagnoser:
             return False
         if run.hung or set(run.gaps) - set(self.state.not_checked):
             return False
-        # With nothing left to compile, no call counts towards stopping it.
-        return remedy.uncompiles or (checked and not run.timed_out)
+        if remedy.uncompiles:
+            # With nothing left to compile, no call counts towards stopping a long program.
+            return not (run.timed_out and self.state.exit_code == 0)
+        # A remedy can give the faulty graph a new place. A fault of tracing has no graph.
+        others = _calls(self.state.checked).keys() - {fault.spot.place}
+        own = (g for g in run.graphs if g.place not in others or fault.compiler == "dynamo")
+        return any(graph.checked for graph in own) and not run.timed_out
+
+
+def _calls(graphs: Sequence[Checked]) -> Counter[Place]:
+    """For each function, since the calls of its graphs for several sizes may next go to one."""
+    calls: Counter[Place] = Counter()
+    for graph in graphs:
+        calls[graph.place] += graph.calls
+    return calls
 
 
 def _may_hide(fault: Fault, other: Fault) -> bool:
@@ -335,7 +373,7 @@ def _compared(
     eager: Sequence[RecordedCall], traced: Sequence[RecordedCall]
 ) -> tuple[int, tuple[RecordedCall, str] | None]:
     """How many calls could be compared, and the first that differs."""
-    expected = {call.key: call.results for call in eager if "skipped" not in call.results}
+    expected = {call.key: call.results for call in eager if not call.results.skipped}
     pairs = [(expected[call.key], call) for call in traced if call.key in expected]
     found = ((call, difference(wanted, call.results, call.coarse)) for wanted, call in pairs)
     return len(pairs), next((item for item in found if item[1]), None)

@@ -15,7 +15,7 @@ from .._case.failure import Failure, Kind
 from .._case.formats import CASE_FILE, Result, read_saved
 from .._case.graph import walk
 from .._case.watching import Fault, shared_place
-from .._errors import BudgetSpentError, InputError, IrreducibleError, MinifierError
+from .._errors import BudgetSpentError, InputError, IrreducibleError, MachineError, MinifierError
 from .._input.imports import is_importable_script
 from .._input.open import Source, open_source
 from .._output.folder import REPRO, read_result
@@ -24,10 +24,6 @@ from .._queries.runner import QueryRunner
 from .._search import remedies, stages
 from .._search.remedies import Remedy
 from .._search.search import Search, SearchOptions
-from .workaround import fails
-
-# How many remedies that avoid the fault in the repro are tried on the program.
-MOST_VERIFIED = 3
 
 
 @dataclasses.dataclass
@@ -88,6 +84,8 @@ class Fix:
                 if result.status == "unrepeatable":
                     finding.notes.append("the repro does not fail every time")
                 self._from_repro(runner)
+        except MachineError:
+            raise
         except (InputError, MinifierError) as error:
             finding.notes.append(f"{path.name} could not be minified: {error}")
             return False
@@ -125,13 +123,13 @@ class Fix:
         assert saved and saved.search and saved.failure
         build, tries = saved.search.build, saved.search.tries
         found = stages.Stages(
-            runner, saved.case, saved.failure, lambda c: fails(runner, c, build, tries)
+            runner, saved.case, saved.failure, lambda c: stages.fails(runner, c, build, tries)
         )
         with self.progress.live(lambda: "looking for a workaround"):
             self.finding.stage = self.finding.stage or found.name()
             self.save()
             self.progress.say(f"the stage at fault: {self.finding.stage}")
-            narrow = itertools.islice(found.remedies(self.finding.stage), MOST_VERIFIED)
+            narrow = itertools.islice(found.remedies(self.finding.stage), remedies.MOST_VERIFIED)
             last = _last_resorts(self.finding.fault, saved.case)
             self._try(itertools.chain(narrow, last), saved.search.setup)
 

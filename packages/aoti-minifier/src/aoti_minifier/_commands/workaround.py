@@ -15,12 +15,9 @@ from .._errors import InputError
 from .._output.folder import ORIGINAL
 from .._output.progress import Progress
 from .._output.summary import unsure_lines
-from .._queries.answer import Answer
 from .._queries.runner import QueryRunner
 from .._search import remedies
-
-# How many that avoid the fault in the repro are tried on the original, for each kind of workaround.
-MOST_VERIFIED = 3
+from .._search.stages import fails
 
 
 class Workaround(Struct, kw_only=True):
@@ -47,8 +44,11 @@ def find_workarounds(
     small, build, found = saved.case, saved.search.build, []
     if not fails(runner, small, build, saved.search.tries):
         raise InputError("the repro does not fail here, so there is nothing to work around")
+    is_aoti, settings = small.setup.target == "aoti", remedies.own_settings(small.setup)
+    if is_aoti or small.setup.target == "inductor":
+        settings += remedies.settings(runner.forks)
     for kind, changes in (
-        ("setting", remedies.own_settings(small.setup) + remedies.settings(runner.forks)),
+        ("setting", [*settings, *remedies.before_inductor(small)]),
         ("fallback", [remedies.fallback(*item) for item in runner.fallbacks(small).items()]),
     ):
         attempts = 0
@@ -62,25 +62,15 @@ def find_workarounds(
                 Workaround(
                     kind=kind,
                     description=change.description,
-                    code=change.for_configs(),
-                    verified=_passes(answer),
+                    code=change.for_configs() if is_aoti else change.for_script(small.setup),
+                    verified=answer.passes,
                     then=answer.failure,
                     unsure=answer.unsure,
                 )
             )
-            if found[-1].verified or (attempts := attempts + 1) == MOST_VERIFIED:
+            if found[-1].verified or (attempts := attempts + 1) == remedies.MOST_VERIFIED:
                 break
     return found
-
-
-def fails(runner: QueryRunner, case: Case, build: Build, tries: int) -> bool:
-    answers = (runner.ask(case, build) for _ in range(tries))
-    return not all(map(_passes, answers))
-
-
-def _passes(answer: Answer) -> bool:
-    checked = answer.unsure is None or answer.unsure.explained
-    return checked and answer.failure is None and not answer.invalid
 
 
 def workaround_summary(found: list[Workaround]) -> Iterator[str]:

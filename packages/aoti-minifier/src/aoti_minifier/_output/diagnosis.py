@@ -27,8 +27,11 @@ def diagnosis_lines(diagnosis: Diagnosis, out: Path) -> Iterator[str]:
         checked = diagnosis.checked_calls or diagnosis.traced_calls
         yield "No fault was found in what was checked." if checked else "Nothing was checked."
     yield from checked_lines(diagnosis.checked, diagnosis.not_checked, diagnosis.traced_calls)
-    if diagnosis.status == "budget_spent":
-        yield "The budget is spent. Run the same command to resume."
+    if diagnosis.runs != "all" and diagnosis.functions:
+        yield "Not checked: Dynamo's tracing."
+    if diagnosis.status != "finished":
+        cause = "The machine has a fault" if diagnosis.machine_fault else "The budget is spent"
+        yield f"{cause}. Run the same command to resume."
     yield f"All of this is in {out / DIAGNOSIS_FILE}"
 
 

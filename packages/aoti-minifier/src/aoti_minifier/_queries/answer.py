@@ -10,7 +10,7 @@ from msgspec import Struct
 from .._case.environment import environment_fault
 from .._case.failure import Failure, Mismatch, Report, Unsure, from_death, from_report
 from .._case.job import CALL_MARK, Reply
-from .._errors import InputError
+from .._errors import InputError, MachineError
 
 
 class Answer(Struct, frozen=True):
@@ -21,6 +21,11 @@ class Answer(Struct, frozen=True):
     origins: list[str] = []
     mismatches: list[Mismatch] = []  # the wrong results of an accuracy failure
     unsure: Unsure | None = None
+
+    @property
+    def passes(self) -> bool:
+        checked = self.unsure is None or self.unsure.explained
+        return checked and self.failure is None and not self.invalid
 
     def require_valid(self) -> Answer:
         """For a case that the user gave, an invalid answer is bad input."""
@@ -33,7 +38,7 @@ class Answer(Struct, frozen=True):
 
 
 def read_answer(reply: Reply) -> Answer:
-    """Raises `InputError` for a fault of the machine, which says nothing about the compiler."""
+    """Raises `MachineError` for what says nothing about the compiler."""
     stage, report = reply.stage, msgspec.convert(reply.result, Report | None)
     log = re.sub(rf"(?m)^{CALL_MARK}\S+\n", "", reply.log)
     if reply.death and stage in ("", "export", "eager", "trace"):
@@ -53,7 +58,7 @@ def read_answer(reply: Reply) -> Answer:
     elif report is None:
         return Answer()
     elif report.kind == "environment":
-        raise InputError(report.message)
+        raise MachineError(report.message)
     elif report.kind == "invalid":
         return Answer(invalid=report.message, stage=stage)
     elif report.kind in ("explained", "inconclusive"):
@@ -62,7 +67,7 @@ def read_answer(reply: Reply) -> Answer:
         failure = from_report(report, log)
         # The message may come from the log, which the harness does not see.
         if fault := environment_fault(failure.message, memory=stage != "run"):
-            raise InputError(fault)
+            raise MachineError(fault)
     mismatches = report.mismatches if report else []
     return Answer(failure, origins=_origins(failure, reply), mismatches=mismatches)
 

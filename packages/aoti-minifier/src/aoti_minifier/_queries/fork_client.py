@@ -26,7 +26,7 @@ from .._case.job import EVENTS_FILE, JOB_FILE, LOG_FILE, Job, Reply
 from .._case.script import DATA, HARNESS, harness_source
 from .._common.files import write_atomic
 from .._common.text import signal_name
-from .._errors import InputError, MinifierError
+from .._errors import MachineError, MinifierError
 from . import fork_server, protocol
 from .protocol import Exited, NotStarted, Request, Response, Restart, Start, Started
 
@@ -34,7 +34,7 @@ POLL_SECONDS = 0.2
 LOG_BYTES = 200_000
 LAST_WORDS = 3  # how many lines at the end of a dead process's log may name a fault of the machine
 # Ends that no compiler brings about, by a child's exit status.
-_OUTSIDE_CAUSES = {
+OUTSIDE_CAUSES = {
     -signal.SIGKILL: "a child process was killed, probably for lack of memory or by ulimit -t; if "
     "the use of memory is the failure that you look for, set --memory below what is free",
     -signal.SIGTERM: "a child process was ended from outside, by SIGTERM",
@@ -133,7 +133,11 @@ class ForkClient:
                 command = fork_server.command("_worker.tasks", str(folder))
             response = self._ask(folder, Start(str(folder), command))
             if isinstance(response, NotStarted):
-                return Reply(bad_input=response.bad_input, error=response.error)
+                return Reply(
+                    bad_input=response.bad_input,
+                    machine_fault=response.machine_fault,
+                    error=response.error,
+                )
             assert isinstance(response, Started)
             return self._supervise(job, folder, response.pid)
         finally:
@@ -157,7 +161,7 @@ class ForkClient:
             self._log.seek(0)
             log = self._log.read()[-2000:]
             if fault := _outside_cause(self._process.returncode, log, self.scratch.parent):
-                raise InputError(fault)
+                raise MachineError(fault)
             raise MinifierError(f"the fork server ended early: {log}")
         return None
 
@@ -189,8 +193,8 @@ class ForkClient:
             return replace(reply, stage=stage, death=death, timed_out=True)
         if death:
             return replace(reply, death=death, over_memory=True)
-        fault = reply.bad_input or _outside_cause(ended.status, reply.log, folder, reply.stage)
-        return replace(reply, death=_cause(ended.status), bad_input=fault)
+        fault = reply.machine_fault or _outside_cause(ended.status, reply.log, folder, reply.stage)
+        return replace(reply, death=_cause(ended.status), machine_fault=fault)
 
     def interrupt(self) -> None:
         """Kill the jobs that are running."""
@@ -243,7 +247,7 @@ def _outside_cause(status: int, log: str, folder: Path, stage: str = "") -> str:
     # After an abort, Python's fault handler prints every thread's stack below the message.
     lines = log.partition("Fatal Python error: Aborted")[0].strip().splitlines()
     named = environment_fault("\n".join(lines[-LAST_WORDS:]), memory=stage != "run")
-    return named or no_room(folder) or _OUTSIDE_CAUSES.get(status, "")
+    return named or no_room(folder) or OUTSIDE_CAUSES.get(status, "")
 
 
 def _cause(status: int) -> str:

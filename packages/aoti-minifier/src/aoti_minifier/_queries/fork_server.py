@@ -23,7 +23,7 @@ from typing import NoReturn
 
 from .._case.environment import environment_fault
 from .._case.job import EVENTS_FILE, LOG_FILE
-from .._errors import InputError
+from .._errors import InputError, MachineError
 from . import protocol
 from .protocol import Exited, NotStarted, Restart, Restarting, Start, Started
 
@@ -94,6 +94,11 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+def _not_started(request: Start, error: Exception) -> NotStarted:
+    fault = environment_fault(error)
+    return NotStarted(request.folder, machine_fault=fault, error=traceback.format_exc())
+
+
 def _serve(request: Start, scratch: Path, responses: int) -> Started | NotStarted:
     folder = Path(request.folder)
     if not request.command:
@@ -103,17 +108,19 @@ def _serve(request: Start, scratch: Path, responses: int) -> Started | NotStarte
             from .._worker import tasks, warm_up
 
             warm_up.prepare(tasks.read_job(folder), scratch)
+        except MachineError as error:
+            return NotStarted(request.folder, machine_fault=str(error))
         except InputError as error:
             return NotStarted(request.folder, bad_input=str(error))
         except Exception as error:
-            return NotStarted(request.folder, environment_fault(error), traceback.format_exc())
+            return _not_started(request, error)
         finally:
             gc.freeze()
             gc.enable()
     try:
         pid = os.fork()
     except OSError as error:
-        return NotStarted(request.folder, environment_fault(error), traceback.format_exc())
+        return _not_started(request, error)
     if pid:
         with suppress(OSError):  # whichever of the two comes first
             os.setpgid(pid, pid)

@@ -28,6 +28,7 @@ class Started(_Message, frozen=True):
 
 class NotStarted(_Message, frozen=True):
     bad_input: str = ""
+    machine_fault: str = ""
     error: str = ""
 
 

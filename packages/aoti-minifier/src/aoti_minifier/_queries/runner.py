@@ -17,7 +17,7 @@ from .._case.case import Case
 from .._case.graph import Graph, Value
 from .._case.job import Build, FinalProgram, Input, Job, Reply, Task
 from .._common.torch_version import check_torch
-from .._errors import BudgetSpentError, InputError, MinifierError
+from .._errors import BudgetSpentError, InputError, MachineError, MinifierError
 from .._input.open import Source
 from . import remote
 from .answer import Answer, read_answer
@@ -167,7 +167,7 @@ class QueryRunner:
         job = replace(self._job("script", case, path=str(path.resolve())), limits=limits)
         reply = self._run_here(job)
         self.queries += 1
-        if not (reply.stage or reply.timed_out or reply.bad_input):
+        if not (reply.stage or reply.timed_out or reply.bad_input or reply.machine_fault):
             return Answer(invalid=f"it does not start: {_last_line(reply)}", stage="start")
         return read_answer(self._checked(reply))
 
@@ -230,6 +230,8 @@ class QueryRunner:
     def _checked(self, reply: Reply) -> Reply:
         if reply.bad_input:
             raise InputError(reply.bad_input)
+        if reply.machine_fault:
+            raise MachineError(reply.machine_fault)
         if reply.error:
             raise MinifierError(reply.error)
         self.threads = reply.threads or self.threads

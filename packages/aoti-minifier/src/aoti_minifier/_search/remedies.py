@@ -11,27 +11,29 @@ from .._case.case import Case, Setup
 from .._case.script import as_comment
 from .._case.watching import Place
 
-# Each turns off one optimisation; those that cost the least speed come first.
-SETTINGS: list[dict[str, object]] = [
-    {"inplace_buffers": False},
-    {"allow_buffer_reuse": False},
-    {"joint_graph_constant_folding": False},
-    {"layout_optimization": False},
-    {"split_reductions": False},
-    {"emulate_precision_casts": True},
-    {"epilogue_fusion": False},
-    {"pattern_matcher": False},
-    {"cpp.enable_tiling_heuristics": False},
-    {"triton.persistent_reductions": False},
-    {"max_fusion_size": 1},
-    {"realize_opcount_threshold": 0, "realize_reads_threshold": 0, "max_fusion_size": 1},
-    {"cpp.simdlen": 1},
-    {"use_pre_grad_passes": False},
-    {"use_joint_graph_passes": False},
-    {"use_post_grad_passes": False},
-    {"cpp.threads": 1},
+PASS, CODEGEN = "Inductor pass", "code generation"
+# Each turns off one optimisation, with its stage if it has one. The cheapest in speed come first.
+SETTINGS: list[tuple[str, dict[str, object]]] = [
+    (CODEGEN, {"inplace_buffers": False}),
+    (CODEGEN, {"allow_buffer_reuse": False}),
+    (PASS, {"joint_graph_constant_folding": False}),
+    ("", {"layout_optimization": False}),
+    (CODEGEN, {"split_reductions": False}),
+    ("", {"emulate_precision_casts": True}),
+    (CODEGEN, {"epilogue_fusion": False}),
+    (PASS, {"pattern_matcher": False}),
+    (CODEGEN, {"cpp.enable_tiling_heuristics": False}),
+    (CODEGEN, {"triton.persistent_reductions": False}),
+    (CODEGEN, {"max_fusion_size": 1}),
+    (CODEGEN, {"realize_opcount_threshold": 0, "realize_reads_threshold": 0, "max_fusion_size": 1}),
+    (CODEGEN, {"cpp.simdlen": 1}),
+    (PASS, {"use_pre_grad_passes": False}),
+    (PASS, {"use_joint_graph_passes": False}),
+    (PASS, {"use_post_grad_passes": False}),
+    (CODEGEN, {"cpp.threads": 1}),
 ]
 CHEAP_SETTINGS = 5  # the first so many cost less than most fallbacks
+MOST_VERIFIED = 3  # how many that avoid the fault in the repro are tried on the user's own
 
 
 class Remedy(Struct, frozen=True):
@@ -73,13 +75,17 @@ def setting(*groups: dict[str, object]) -> Remedy:
     return Remedy("set " + ", ".join(f"{key}={value}" for key, value in add.items()), add)
 
 
+def all_settings_of(stage: str) -> Remedy:
+    return setting(*(group for own, group in SETTINGS if own == stage))
+
+
 def own_settings(setup: Setup) -> list[Remedy]:
     return [Remedy(f"leave out the setting {key}", drop=key) for key in setup.settings]
 
 
 def settings(on_cpu: bool) -> list[Remedy]:
     other = "triton." if on_cpu else "cpp."
-    return [setting(group) for group in SETTINGS if not any(k.startswith(other) for k in group)]
+    return [setting(group) for _, group in SETTINGS if not any(k.startswith(other) for k in group)]
 
 
 def fallback(op: str, statements: tuple[str, ...]) -> Remedy:

@@ -12,15 +12,10 @@ from .._case.job import Build
 from .._common.frames import parse_frames
 from .._queries.runner import QueryRunner
 from . import remedies
-from .remedies import Remedy
+from .remedies import CODEGEN, PASS, Remedy
 
 DYNAMO, EXPORT, AUTOGRAD, DECOMPOSITION = "Dynamo", "export", "AOTAutograd", "decomposition"
-PASS, LOWERING, CODEGEN, WRAPPER = (
-    "Inductor pass",
-    "Inductor lowering",
-    "code generation",
-    "wrapper",
-)
+LOWERING, WRAPPER = "Inductor lowering", "wrapper"
 # The rungs of torch's compiler bisector below Inductor.
 RUNGS = {"aot_eager": AUTOGRAD, "aot_eager_decomp_partition": DECOMPOSITION}
 
@@ -33,12 +28,11 @@ _BY_FILE = {
     r"/_decomp/|/_inductor/decomposition": DECOMPOSITION,
     r"/_functorch/": AUTOGRAD,
 }
-_NO_PASSES = remedies.setting(
-    *(group for group in remedies.SETTINGS if re.search("passes|pattern|folding", str(group)))
-)
-_PLAIN_CODE = remedies.setting(
-    *(group for group in remedies.SETTINGS if re.search("buffer|fusion|cpp|reduct", str(group)))
-)
+_NO_PASSES, _PLAIN_CODE = remedies.all_settings_of(PASS), remedies.all_settings_of(CODEGEN)
+
+
+def fails(runner: QueryRunner, case: Case, build: Build, tries: int) -> bool:
+    return not all(runner.ask(case, build).passes for _ in range(tries))
 
 
 def earliest_target(runner: QueryRunner, case: Case, kind: Kind) -> Case:

@@ -19,10 +19,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .._case.records import difference
+from .._case.records import Record, difference
 from .accelerator import seed_generators
 
 SAMPLED, MOST_VALUES, DEEPEST = 128, 50_000, 40
+MASKED = 1e4  # from here on, a value may stand for a masked element
 _PLAIN = type(None), bool, int, float, str
 _BOOKKEEPING = "dynamo", "compile", "hook"
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"
@@ -107,18 +108,21 @@ def summary(value: Any) -> Any:
         return None
     kind = f"{value.dtype} {list(value.shape)}" if not value.is_nested else str(value.dtype)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta or value.is_nested:
-        return {"kind": kind, "values": [], "mean": 0}
+        return {"kind": kind, "values": [], "mean": 0.0, "scale": 0.0}
     value = value.dequantize() if value.is_quantized else value
     flat = value.detach().to_dense().resolve_conj().flatten().cpu()
     flat = (torch.view_as_real(flat).flatten() if flat.is_complex() else flat).double()
     sample = flat[:: flat.numel() // SAMPLED + 1].tolist()
-    mean = float(flat.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0))
-    return {"kind": kind, "values": [*map(summary, sample)], "mean": mean}
+    sizes = flat.nan_to_num(0, 0, 0).abs()
+    mean, scale = (float(x.mean().nan_to_num(0)) for x in (sizes, sizes * (sizes < MASKED)))
+    return {"kind": kind, "values": [*map(summary, sample)], "mean": mean, "scale": scale}
 
 
-def record(
-    function: Any, run: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[dict[str, Any], Any]:
+def _summaries(values: dict[str, Any]) -> dict[str, Any]:
+    return {path: summary(value) for path, value in values.items()}
+
+
+def record(function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Record, Any]:
     """Call `run`, which stands for `function`. Returns all it did, and its result or its error."""
     sources = surroundings(function, args, kwargs)
     # Attention's fast path, which only eager mode takes, gives other values for padding.
@@ -131,15 +135,15 @@ def record(
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
     if draws != _numpy_draws():
-        return {"skipped": "Dynamo replaces numpy's random numbers by torch's"}, result
+        return Record(skipped="Dynamo replaces numpy's random numbers by torch's"), result
     outputs = dict(reachable(result, "result", set()))
-    found = outputs | _gradients(outputs, sources) | surroundings(function, args, kwargs)
-    return {path: summary(value) for path, value in found.items()}, result
+    gradients, state = _gradients(outputs, sources), surroundings(function, args, kwargs)
+    return Record(_summaries(outputs), gradients, _summaries(state)), result
 
 
-def _failed(error: Exception) -> dict[str, Any]:
+def _failed(error: Exception) -> Record:
     line = next((line for line in str(error).splitlines() if line.strip()), "")
-    return {"error": f"{type(error).__name__}: {line}"}
+    return Record(error=f"{type(error).__name__}: {line}")
 
 
 def _numpy_draws() -> str:
@@ -147,7 +151,7 @@ def _numpy_draws() -> str:
     return str([(state := generator.get_state())[1][0], *state[2:]]) if generator else ""
 
 
-def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
+def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any] | None:
     roots = [x for x in outputs.values() if getattr(x, "grad_fn", None) is not None]
     wanted = {path: x for path, x in sources.items() if getattr(x, "requires_grad", False)}
     if not (roots and wanted):
@@ -158,18 +162,21 @@ def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, An
             roots, [*wanted.values()], seeds, retain_graph=True, materialize_grads=True
         )
     except RuntimeError:  # the function has run its backward already, or cannot run it twice
-        return {"no gradients": None}
-    return {f"the gradient of {path}": x for path, x in zip(wanted, found, strict=True)}
+        return None
+    return _summaries(dict(zip(wanted, found, strict=True)))
 
 
-def outputs_of(module: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def outputs_of(module: Any, args: Any, kwargs: Any) -> Record:
     """What an exported program keeps of a call: its outputs, and its changes to the inputs."""
     seed_all()
     with torch.no_grad():
-        outputs = pytree.tree_leaves(module(*args, **kwargs))
-    found = {f"result[{index}]": x for index, x in enumerate(outputs)}
-    found |= {f"args[{index}]": x for index, x in enumerate(pytree.tree_leaves(args))}
-    return {path: summary(x) for path, x in found.items() if isinstance(x, torch.Tensor)}
+        result = module(*args, **kwargs)
+    return Record(_tensors("result", result), state=_tensors("args", args))
+
+
+def _tensors(name: str, tree: Any) -> dict[str, Any]:
+    leaves = enumerate(pytree.tree_leaves(tree))
+    return {f"{name}[{index}]": summary(x) for index, x in leaves if isinstance(x, torch.Tensor)}
 
 
 def seed_all() -> None:
@@ -177,7 +184,7 @@ def seed_all() -> None:
     seed_generators()
 
 
-def replay(saved: dict[str, Any], traced: bool) -> Iterator[dict[str, Any]]:
+def replay(saved: dict[str, Any], traced: bool) -> Iterator[Record]:
     """`saved` has the options of `compile` or `export`, and pickled `calls`.
 
     A call is the function in its state at the time, its arguments, and whether grad mode was on.

@@ -56,12 +56,12 @@ class UnsupportedError(Exception):
 
 
 class _Reader:
-    def __init__(self, store: Store, taken: set[str]) -> None:
+    def __init__(self, store: Store, taken: set[str], other_sizes: bool) -> None:
         self.store = store
         self.values: dict[str, Value] = {}
         self.bodies: dict[fx.GraphModule, Body] = {}
         self.no_grad = False
-        self.other_sizes = False  # whether the inputs have other sizes than it was traced with
+        self.other_sizes = other_sizes  # the inputs have other sizes than it was traced with
         self.taken = taken | _RESERVED | set(keyword.kwlist) | set(dir(torch.nn.Module()))
         self.taken |= {"float", "complex", "slice", "tuple", "zip"}
 
@@ -211,8 +211,8 @@ class _Reader:
 
 def read_program(program: ExportedProgram, store: Store, modules: tuple[str, ...]) -> Graph:
     """The graph of `program`, with its inputs and weights put in `store`."""
-    reader = _Reader(store, {name.partition(".")[0] for name in modules})
-    reader.other_sizes = traced_inputs(program) is not None
+    taken = {name.partition(".")[0] for name in modules}
+    reader = _Reader(store, taken, other_sizes=traced_inputs(program) is not None)
     state = {**program.state_dict, **program.constants}
     examples = iter(flat_inputs(program))
     parameters: list[Any] = []

@@ -163,7 +163,10 @@ class Judge:
 
 
 def excess_of(actual: Any, expected: Any) -> float:
-    """By how much a result is past the tolerance at most: infinitely, if it is of another kind."""
+    """How far a result is past the tolerance, whatever its scale. Infinite if of another kind.
+
+    For floats that is the largest excess over a typical element, and else the share that differs.
+    """
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return 0 if type(actual) is type(expected) and actual == expected else float("inf")
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
@@ -171,8 +174,9 @@ def excess_of(actual: Any, expected: Any) -> float:
     if not expected.numel() or (is_dense(expected) and torch.equal(actual, expected)):
         return 0
     tolerance = _tolerance(expected.dtype)
-    excess = _excess(_comparable(actual), _comparable(expected), tolerance)
-    return float(excess.max() if tolerance else excess.sum())
+    reference = _comparable(expected)
+    excess = _excess(_comparable(actual), reference, tolerance)
+    return float(excess.max()) / (_typical(reference) or 1) if tolerance else float(excess.mean())
 
 
 def wrong_aliasing(
@@ -261,16 +265,18 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | (a.isnan() & b.isnan())
 
 
+def _typical(reference: torch.Tensor) -> float:
+    """Zeros and the huge values of attention masks say nothing of the scale of the rest."""
+    sample = reference[:: reference.numel() // 10_007 + 1].abs()
+    ordinary = sample[(sample > 0) & (sample < 6e4)]
+    return float(ordinary.median()) if ordinary.numel() else 0.0
+
+
 def _excess(value: torch.Tensor, reference: torch.Tensor, tolerance: float) -> torch.Tensor:
     """By how much each element is outside the tolerance: infinitely, if only one is finite."""
     same = _same(value, reference)
     if not tolerance or same.all():
         return (~same).float()
-    size = reference.abs()
-    # Zeros and the huge values of attention masks say nothing of the scale of the rest.
-    sample = size[:: size.numel() // 10_007 + 1]
-    ordinary = sample[(sample > 0) & (sample < 6e4)]
-    typical = float(ordinary.median()) if ordinary.numel() else 0.0
-    allowed = tolerance * (size + typical) + min(tolerance, 1e-4) * 1e-3
+    allowed = tolerance * (reference.abs() + _typical(reference)) + min(tolerance, 1e-4) * 1e-3
     excess = ((value - reference).abs() - allowed).clamp(min=0)
     return excess.nan_to_num(float("inf"), float("inf")).where(~same, 0)

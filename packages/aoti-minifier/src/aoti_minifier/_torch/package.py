@@ -27,8 +27,6 @@ def run_package(
     """Load and run a package on copies of the inputs. Reports results that are not eager's."""
     with torch.no_grad(), loading.restoring_state(), tempfile.TemporaryDirectory() as folder:
         if isinstance(package, io.IOBase):
-            if not package.readable():
-                return None
             position, path = package.tell(), Path(folder, "model.pt2")
             package.seek(0)
             path.write_bytes(package.read())
@@ -44,8 +42,10 @@ def run_package(
             return harness.assess(judge, results, configs | {"aot_inductor.output_path": ""})
 
 
-def is_loadable(configs: dict[str, Any]) -> bool:
-    """False for a package of sources, one without its weights, or one for another system."""
+def is_loadable(package: Any, configs: dict[str, Any]) -> bool:
+    """False for one of sources, without its weights, for another system or in a write-only file."""
+    if isinstance(package, io.IOBase) and not package.readable():
+        return False
     options = torch._inductor.config.aot_inductor
     usual = {
         "package_cpp_only": False,

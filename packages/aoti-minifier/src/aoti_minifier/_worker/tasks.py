@@ -58,7 +58,9 @@ def run(folder: Path) -> NoReturn:
     except InputError as error:
         child.emit(bad_input=str(error))
     except Exception as error:
-        child.emit(bad_input=environment_fault(error) or no_room(), error=traceback.format_exc())
+        child.emit(
+            machine_fault=environment_fault(error) or no_room(), error=traceback.format_exc()
+        )
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -13,7 +13,7 @@ import torch._inductor.compile_fx
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 from .._case.job import Job
-from .._errors import InputError
+from .._errors import MachineError
 from .._torch import accelerator, fast_build, harness, loading
 
 
@@ -52,8 +52,8 @@ def prepare(job: Job, scratch: Path) -> None:
     except Exception as error:
         report = harness.describe(error, "compile")
         if report.kind == "environment":
-            raise InputError(report.message) from error
-        raise InputError(
+            raise MachineError(report.message) from error
+        raise MachineError(
             f"Inductor cannot compile even a trivial program here: {report.message}"
         ) from error
 
