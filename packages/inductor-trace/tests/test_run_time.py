@@ -209,6 +209,16 @@ def test_a_slower_step_fails_unless_it_is_noise(training, tmp_path, ends, verdic
     assert "+100%" in cli("diff", old, new).stdout
 
 
+def test_steps_are_not_compared_with_those_that_memory_slowed(training, tmp_path):
+    old = shutil.copytree(training.folder, tmp_path / "old")
+    (file,) = (old / "processes").glob("*.json")
+    process = json.loads(file.read_text())
+    other = None if process.get("memory") else {"device": "cpu", "peak_bytes": 1}
+    file.write_text(json.dumps(process | {"memory": other}))
+    with pytest.raises(inductor_trace.CheckError, match="slowed down by --memory"):
+        inductor_trace.check(training.folder, against=old, step_threshold=20)
+
+
 def test_compile_time_is_compared_only_with_the_same_cache(training, tmp_path):
     old, new = (shutil.copytree(training.folder, tmp_path / name) for name in "ab")
     for file in new.glob("compiles/*/compile.json"):

@@ -172,7 +172,7 @@ Net()(torch.randn(4, 8))
             (),
             "pickled",
         ),
-        (PATCHED, (), "computes otherwise outside your program"),
+        (PATCHED, (), "different results outside your program"),
     ],
     ids=["no model", "no budget", "no such candidate", "not picklable", "patched"],
 )
@@ -340,6 +340,19 @@ def test_one_wrong_element_among_many_is_found(wrong):
     got = {"output 0": want["output 0"].index_fill(0, torch.tensor(7), wrong)}
     assert difference(want, got, 32, lambda _: want, dtypes=True)
     assert difference(got, got, 32, lambda _: got, dtypes=True) is None
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo().min])
+def test_a_mask_hides_no_error(mask):
+    want = {"output 0": torch.tensor([1.0, 2.0, mask])}
+    for change, is_wrong in ((1e-6, False), (1e-2, True)):
+        got = {"output 0": want["output 0"] + torch.tensor([change, 0, 0])}
+        assert bool(difference(want, got, 32, lambda _: want, dtypes=True)) == is_wrong
+
+
+def test_a_lost_buffer_is_no_gradient_of_zeros():
+    want = {"the buffer gradient_scale": torch.zeros(2)}
+    assert "is missing" in difference(want, {}, 32, lambda _: want, dtypes=True)
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

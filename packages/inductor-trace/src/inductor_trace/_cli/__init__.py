@@ -1,4 +1,4 @@
-"""The `inductor-trace` command. Only `replay` and `tune` import torch."""
+"""The `inductor-trace` command. Only `replay` imports torch."""
 
 from __future__ import annotations
 

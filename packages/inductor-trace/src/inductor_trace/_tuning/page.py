@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .._views.static import render_page
+from .._views.templates import render_page
 from . import advice
 from .result import EAGER, Candidate, Tuning
 

@@ -12,7 +12,7 @@ from .._analysis.diff.model import Change, Diff, GraphTime, Line, Measure
 from .._common.text import counted, plain
 from .._format import words
 from .screen import Screen
-from .static import render_page
+from .templates import render_page
 
 _CHANGES, _LINES, _NOTES = 20, 3, 3
 

@@ -16,7 +16,6 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from msgspec.structs import asdict
 
 from .._analysis import account, remedies
@@ -31,6 +30,7 @@ from .._format.times import Memory, RunTime
 from .._parsing.operators import is_view
 from . import measured
 from .diagrams import STYLES, Part
+from .templates import render_page
 
 _SCRIPTS = (
     "dom.js",
@@ -71,12 +71,10 @@ def render_report(ranks: Ranks, folder: Path, places: Places, drawings: Sequence
             blobs[f"drawing-{index}"] = drawing.svg
     page = resources.files(__package__) / "page"
     script = "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS)
-    template = jinja2.Environment(autoescape=True).from_string(
-        (page / "report.html").read_text("utf-8")
-    )
-    return template.render(
+    return render_page(
+        "report.html",
+        (),
         command=shlex.join(trace.command),
-        style=(page / "report.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         blobs={name: _pack(value) for name, value in blobs.items()},

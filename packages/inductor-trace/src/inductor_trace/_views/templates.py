@@ -1,4 +1,4 @@
-"""The pages that need no script: that of a diff, and that of `tune`."""
+"""Fills the template of a page: the report, a diff, or the result of `tune`."""
 
 from __future__ import annotations
 

@@ -16,13 +16,15 @@ OPTIONS: dict[Measured, str] = {"step time": "--profile", "memory": "--memory"}
 def measures(before: Side, after: Side) -> Iterator[Measure]:
     """Those that both traces have."""
     old, new = before.trace, after.trace
+    slowed = None
+    if bool(old.memory) != bool(new.memory):
+        slowed = "only one of the runs was slowed down by --memory"
     one, other = (trace.run_time and trace.run_time.steps for trace in (old, new))
     if one and other and one.marker == other.marker:
         (low, high), (new_low, new_high) = one.range_us, other.range_us
         overlap = low <= new_high and new_low <= high
-        yield Measure(
-            "step time", one.median_us, other.median_us, one.range_us, other.range_us, overlap
-        )
+        ranges = one.range_us, other.range_us
+        yield Measure("step time", one.median_us, other.median_us, *ranges, overlap, slowed)
     if (earlier := _compile_us(old)) and (later := _compile_us(new)):
         caveat = None
         if len({frozenset(bool(g.cached) for g in t.graphs) for t in (old, new)}) > 1:

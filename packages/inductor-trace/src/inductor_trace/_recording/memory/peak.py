@@ -104,7 +104,7 @@ class Peak:
             for (place, role), sizes in [*ranked[:_LINES], *rest.items()]
             for file, line in [place or (None, None)]
         ]
-        samples = _thinned(self._peak_samples)
+        samples = _reduced(self._peak_samples)
         file, line = (self._where and self._where.place) or (None, None)
         return Memory(
             device=self.device,
@@ -121,7 +121,7 @@ class Peak:
             self._step, self._samples = change.where.step, []
         self._samples.append(Sample(change.time_ns / 1e3, total, change.where.phase))
         if len(self._samples) > 100 * _SAMPLES:
-            self._samples[:] = _thinned(self._samples)
+            self._samples[:] = _reduced(self._samples)
 
 
 def _growths(sizes: dict[int, int], changes: Sequence[Change]) -> list[int]:
@@ -143,7 +143,7 @@ def _owners(addresses: Iterable[int], sizes: Mapping[int, int]) -> dict[int, int
     return found
 
 
-def _thinned(samples: Sequence[Sample]) -> list[Sample]:
+def _reduced(samples: Sequence[Sample]) -> list[Sample]:
     """The highest and the last sample of each of equal spans of time."""
     if len(samples) <= 2 * _SAMPLES:
         return list(samples)

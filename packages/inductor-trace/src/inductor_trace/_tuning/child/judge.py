@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .runner import FED, Results
+from .runner import FED, GRADIENT, Results
 
 # By the bits of the coarsest type that the model computes in.
 _TOLERANCE = {16: 3e-2, 32: 1e-4, 64: 1e-9}
@@ -18,6 +18,8 @@ _MOST_NOISE = 0.05
 # up to this error it is also held against several roundings, which switch more.
 _LARGEST_JUMP = 0.2
 _MORE_ROUNDINGS = (4, 16, 64)
+# Elements of this size, and this many times larger than all others, are taken for a mask.
+_MASK, _MASK_GAP = 1e4, 10
 
 
 class UnsureError(Exception):
@@ -39,9 +41,9 @@ def difference(
         return _error(want, other) if other is not None and other.shape == want.shape else 0
 
     for name in _comparable(expected, actual):
-        want = expected[name]
+        want, is_gradient = expected[name], name.startswith(GRADIENT)
         # Compiled graphs give zeros where eager gives no gradient.
-        got = actual.get(name, torch.zeros_like(want) if "gradient" in name else None)
+        got = actual.get(name, torch.zeros_like(want) if is_gradient else None)
         if got is None:
             return f"{name} is missing"
         if got.shape != want.shape or (dtypes and got.dtype != want.dtype):
@@ -49,7 +51,6 @@ def difference(
         error = _error(want, got)
         if error <= (_TOLERANCE[bits] if want.is_floating_point() or want.is_complex() else 0):
             continue
-        is_gradient = name.startswith("the gradient")
         more = _MORE_ROUNDINGS if is_gradient and bits > 16 and error <= _LARGEST_JUMP else ()
         if not any(error <= _TIMES_NOISE * moved_by(n, name) for n in (1, *more)):
             return f"{name} differs from eager by {error:.2g} of its size"
@@ -71,12 +72,19 @@ def _comparable(expected: Results, actual: Results) -> Iterator[str]:
 
 
 def _error(want: torch.Tensor, got: torch.Tensor) -> float:
-    """The larger of the relative errors in the 2-norm and in the largest element."""
-    if not want.numel():
-        return 0.0
+    """A mask is measured apart, since its size would hide any error of the other elements."""
     want, got = (tensor.to_dense() if tensor.is_sparse else tensor for tensor in (want, got))
     wide = torch.complex128 if want.is_complex() else torch.float64
     want, got = want.to("cpu", wide), got.to("cpu", wide)
+    sizes = want.abs().where(want.isfinite(), 0)
+    masked = sizes >= _MASK
+    if masked.any() and sizes[masked].min() > _MASK_GAP * sizes.where(~masked, 0).max():
+        return max(_relative(want[part], got[part]) for part in (masked, ~masked))
+    return _relative(want, got)
+
+
+def _relative(want: torch.Tensor, got: torch.Tensor) -> float:
+    """The larger of the relative errors in the 2-norm and in the largest element."""
     same = (want == got) | (want.isnan() & got.isnan())
     if same.all():
         return 0.0

@@ -12,7 +12,8 @@ import torch
 from .job import Job, Sample, copied, device_of, tensors_in
 
 Results = dict[str, torch.Tensor]
-FED = "the tokens of step"
+# How the names of these kinds of result start.
+FED, OUTPUT, GRADIENT = "the tokens of step", "output", "the gradient of"
 
 
 class Runner:
@@ -50,12 +51,12 @@ class Runner:
         with self._prepared(sample, seed) as inputs, self._watching_steps(sample, keep):
             given = tensors_in(inputs)
             for number, output in enumerate(self._call(sample, inputs)):
-                keep(f"output {number}", output)
+                keep(f"{OUTPUT} {number}", output)
             for number, tensor in enumerate(given):
                 keep(f"input {number} after the call", tensor)
-                keep(f"the gradient of input {number}", tensor.grad)
+                keep(f"{GRADIENT} input {number}", tensor.grad)
             for name, weight in self._weights.items():
-                keep(f"the gradient of {name}", weight.grad)
+                keep(f"{GRADIENT} {name}", weight.grad)
             for name, buffer in self._buffers.items():
                 keep(f"the buffer {name}", buffer)
         return found

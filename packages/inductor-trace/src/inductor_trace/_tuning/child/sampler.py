@@ -14,7 +14,7 @@ from ..._format.storage import TraceError
 from ..result import Task, Workload
 from . import job as jobs
 from .job import Job, Mode, Sample
-from .runner import Runner
+from .runner import GRADIENT, OUTPUT, Runner
 
 _MOST_BYTES = 2**30
 
@@ -72,9 +72,9 @@ class Sampler:
                 results = Runner(copy).results(copy.samples[0])
             except Exception as error:
                 raise TraceError(f"{name} fails in eager mode: {error_line(error)}") from error
-        if not any(name.startswith("output") for name in results):
+        if not any(name.startswith(OUTPUT) for name in results):
             raise TraceError(f"{name} returns no tensor, so no candidate could be checked")
-        outputs = {n: value for n, value in results.items() if not n.startswith("the gradient")}
+        outputs = {n: value for n, value in results.items() if not n.startswith(GRADIENT)}
         torch.save(outputs, path.with_suffix(".outputs"))
         task: Task = "training" if trained else "inference"
         if all(sample.mode.method == "generate" for sample in seen):

@@ -91,12 +91,12 @@ class Trial:
         return Reply(candidate=found, is_random=is_random)
 
     def _as_in_script(self, eager: Runner) -> Candidate:
-        """The model has lost what the script patched outside it, and may now compute otherwise."""
+        """The model has lost what the script patched outside it, which may change its results."""
         sample, there = eager.samples[0], torch.load(self._path.with_suffix(".outputs"))
         here = {name: value for name, value in eager.results(sample).items() if name in there}
         jittered = functools.partial(self._jittered, sample, bits := _bits(eager, sample))
         if problem := difference(here, there, bits, jittered, dtypes=True):
-            problem = f"it computes otherwise outside your program: {problem}"
+            problem = f"it computes different results outside your program: {problem}"
         return replace(self._candidate, correct=not problem, problem=problem)
 
     def _checked(self, eager: Runner, candidate: Runner) -> Candidate:
