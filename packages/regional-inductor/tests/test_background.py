@@ -108,6 +108,8 @@ assert set(open("calls").read().split()) == {str(os.getpid())}
 for block in model:
     block.lock = threading.Lock()
 runs_eager(torch.ones(8), "cannot be pickled")
+with __import__("pytest").raises(ValueError, match="no code to save: .*in the background: Unsupp"):
+    regional_inductor.save(model, "blocks.zip")
 """
 
 
@@ -128,6 +130,24 @@ def test_blocks_switch_when_the_code_is_ready_and_no_backward_is_open(python):
 
 def test_a_failed_or_killed_compile_leaves_the_model_running(python):
     python(MODEL + FAILURES)
+
+
+def test_a_warning_of_the_other_process_reaches_the_program(python):
+    script = """
+@torch.compiler.assume_constant_result
+def warns():
+    warnings.warn("a slower way", regional_inductor.RegionalWarning) if os.getpid() != PID else 0
+    return 2
+
+PID = os.getpid()
+def gated(x):
+    return x * warns()
+
+with torch.no_grad(), __import__("pytest").warns(regional_inductor.RegionalWarning, match="slower"):
+    model(torch.ones(2, 8))
+    wait(model)
+"""
+    python(MODEL + script)
 
 
 def test_a_killed_program_leaves_no_process():

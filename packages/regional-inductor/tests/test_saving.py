@@ -233,8 +233,8 @@ def edited(file, path, edit):
         (lambda m: m["versions"].update(system="win32 ARM64"), "is for system win32"),
         (lambda m: m["cpu_features"].append("avx1024"), "a CPU with avx1024, which this one lacks"),
         (lambda m: m.update(format=2), "format 2, which needs a newer"),
-        (lambda m: m.pop("groups"), "not a whole file"),
-        (lambda m: m["groups"][0]["variants"][0].update(body="manifest.json"), "not a whole file"),
+        (lambda m: m.pop("groups"), "is damaged"),
+        (lambda m: m["groups"][0]["variants"][0].update(body="manifest.json"), "is damaged"),
         (lambda m: m["groups"][0].update(name="Layer"), r"another model: .* Layer at \*"),
     ],
 )
@@ -278,13 +278,29 @@ def test_nothing_to_save_and_a_failed_write_leave_the_old_file(file, tmp_path):
         warnings.simplefilter("ignore", RegionalWarning)
         full = OSError("No space left on device")
         with (
-            mock.patch.object(json, "dumps", side_effect=["{}", full]),
+            mock.patch.object(zipfile.ZipFile, "writestr", side_effect=full),
             pytest.raises(OSError, match="space"),
         ):
             save(model, path)
         with pytest.raises(FileNotFoundError):
             load(model, tmp_path / "missing.zip")
     assert (os.listdir(tmp_path), path.read_text()) == (["kept.zip"], "old")  # noqa: PTH208
+
+
+def test_settings_are_saved_one_by_one_and_what_is_lost_is_named(file, tmp_path):
+    options = {"post_grad_custom_post_pass": lambda graph: None, "epilogue_fusion": False}
+    with program() as net:
+        model = regional_inductor.compile(net.make(), recompile_limit=1, options=options)
+        load(model, file)
+        with pytest.warns(RegionalWarning, match="cannot hold the setting post_grad_custom_post"):
+            save(model, tmp_path / "again.zip")
+        model = load(net.make(), tmp_path / "again.zip")
+        assert model[0].forward.group.settings == {"options": {"epilogue_fusion": False}}
+        infer(model)
+        with pytest.warns(RegionalWarning, match="limit of 1 compiles"):
+            infer(model, X[:2])
+        with pytest.warns(RegionalWarning, match="lacks some.*limit of 1 compiles"):
+            save(model, tmp_path / "again.zip")
 
 
 @pytest.mark.slow

@@ -200,7 +200,7 @@ class Block(Forward):
         if not new:
             reason = ", and in part ".join(entry.fallback_reasons)
             self.fallbacks[reason] += 1
-            self.group.warn_once(f"{_NOT_WHOLE}: {reason}")
+            self.group.note_gap(f"{_NOT_WHOLE}: {reason}")
             return result
         self.compiled_calls += 1
         self.group.unshared = 1 if self._variants else self.group.unshared + 1
@@ -210,7 +210,7 @@ class Block(Forward):
         return result
 
     def _warn_of_eager(self, reason: str, cause: str = "") -> str:
-        self.group.warn_once(f"{_NOT_WHOLE}: eager: {reason}", cause)
+        self.group.note_gap(f"{_NOT_WHOLE}: eager: {reason}", cause)
         return reason
 
     def _eager(self, call: Call, reason: str) -> Any:
@@ -228,7 +228,7 @@ class Block(Forward):
         clone._checks = BlockChecks(clone.module)
         clone._index_holder = copy.deepcopy(self._index_holder, memo)
         if not self.group.shared:
-            clone.group = Group(self.group.name, self.group.settings, (), shared=False)
+            clone.group = Group(self.group.name, self.group.given_settings, (), shared=False)
             clone._subgroup = clone.group.subgroup(())
         return clone
 

@@ -19,9 +19,9 @@ from .._warning import warn
 from .adapters import adapter_names
 
 
-@dataclass
-class Compilation:
-    """One graph that was compiled for the group."""
+@dataclass(frozen=True)
+class CompileReport:
+    """One graph: the seconds that its forward and backward took to compile, and why."""
 
     seconds: float
     cause: str
@@ -84,28 +84,34 @@ class Group:
         self.id = uuid.uuid4().hex
         self.name = name
         self.shared = shared
-        self.settings = dict(settings)
+        self.given_settings = dict(settings)
+        # Dynamo would count the limit for the class, so the blocks count it themselves.
+        self.settings = {k: v for k, v in settings.items() if k != "recompile_limit"}
         self.indices = indices
         self.variants: list[frames.Variant] = []
         # Code from a file or from the background, which becomes a variant when a call fits it.
         self.templates: list[Template] = []
         self.loaded = 0
-        self.compilations: list[Compilation] = []
+        self.compilations: list[CompileReport] = []
+        self.gaps: set[str] = set()  # why some calls have no code, and will get none
         # How many blocks in a row have needed code of their own.
         self.unshared = 0
         self._warned: set[str] = set()
-        self._limit: int | None = self.settings.pop("recompile_limit", None)
         self._subgroups: dict[Hashable, Subgroup] = {}
 
     @property
     def limit(self) -> int:
         """How many compiles one block may need."""
-        return self._limit or context.recompile_limit()
+        return self.given_settings.get("recompile_limit") or context.recompile_limit()
 
     def warn_once(self, message: str, cause: str = "") -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(f"{self.name} {message}. {cause}".strip())
+
+    def note_gap(self, gap: str, cause: str = "") -> None:
+        self.gaps.add(gap)
+        self.warn_once(gap, cause)
 
     def subgroup(self, constants: Hashable) -> Subgroup:
         if constants not in self._subgroups:
@@ -149,7 +155,7 @@ class Group:
                 variant.adapters = adapter_names(call["block"])
             self.add(new)
             attempts = metrics.attempts_since(last)
-            self.compilations += [Compilation(a.seconds, cause) for a in attempts if a.has_graph]
+            self.compilations += [CompileReport(a.seconds, cause) for a in attempts if a.has_graph]
         if not new:
             _explain(entry, attempts)
         return result, list(new)

@@ -18,7 +18,8 @@ from .._portable import background, pickling
 from .._portable.background import Reply
 from .._portable.template import Template
 from .._torch import blanks, context
-from .group import Compilation, Group, Job
+from .._warning import warn
+from .group import CompileReport, Group, Job
 
 WAITING = "its code is being compiled in the background"
 
@@ -53,17 +54,19 @@ class Pending:
                 self._take(kind, job.future.result(), job.cause)
 
     def _take(self, kind: Hashable, reply: Reply, cause: str) -> None:
+        for message in reply.warnings:
+            warn(message)
         if reply.variant is None:
             return self._fail(kind, reply.failure)
         template = Template.from_data(**reply.variant)
         if any(template.guards == other.guards for other in self._group.templates):
             return self._fail(kind, f"the other process sees another block: {cause}")
         self._group.templates.append(template)
-        return self._group.compilations.append(Compilation(reply.seconds, cause))
+        return self._group.compilations.append(CompileReport(reply.seconds, cause))
 
     def _fail(self, kind: Hashable, failure: str) -> None:
         self._failed[kind] = reason = f"it could not be compiled in the background: {failure}"
-        self._group.warn_once(f"runs eager, as {reason}")
+        self._group.note_gap(f"runs eager, as {reason}")
 
     def why_eager(self, kind: Hashable) -> str:
         """Why a call of this kind cannot get a new variant now, if there is a reason."""

@@ -8,15 +8,7 @@ from dataclasses import dataclass
 
 from .._common.text import counted
 from .block import Block
-from .group import Group
-
-
-@dataclass(frozen=True)
-class CompileReport:
-    """One graph: the seconds that its forward and backward took to compile, and why."""
-
-    seconds: float
-    cause: str
+from .group import CompileReport, Group
 
 
 @dataclass(frozen=True)
@@ -77,7 +69,7 @@ def _group_report(group: Group, members: Mapping[str, Block]) -> GroupReport:
     return GroupReport(
         name=group.name,
         members=tuple(members),
-        compiles=tuple(CompileReport(c.seconds, c.cause) for c in group.compilations),
+        compiles=tuple(group.compilations),
         compiled_calls=sum(block.compiled_calls for block in members.values()),
         fallbacks=fallbacks,
         loaded=group.loaded,

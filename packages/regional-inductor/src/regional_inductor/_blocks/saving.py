@@ -33,12 +33,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     api.wait(model)
     saved = []
     left_out: list[str] = []
+    lost_settings: list[str] = []
     for group, members in api.groups_of(model).items():
         variants = list(_variants(group, left_out))
-        reasons = (reason for block in members.values() for reason in block.fallbacks)
-        left_out += [f"{group.name} is {r}" for r in reasons if not r.startswith("eager")]
+        left_out += [f"{group.name} {gap}" for gap in sorted(group.gaps)]
         paths = sorted(set(map(_any_number, members)))
-        settings = _plain_settings(group.settings)
+        settings = _plain_settings(group.given_settings, lost_settings)
         saved.append(file.SavedGroup(group.name, paths, settings, list(group.indices), variants))
     why = "; ".join(dict.fromkeys(left_out))
     if not any(group.variants for group in saved):
@@ -46,6 +46,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     file.write(Path(path), saved, _devices(model))
     if why:
         warn(f"{path} lacks some of the model's code: {why}")
+    if lost_settings:
+        names = ", ".join(dict.fromkeys(lost_settings))
+        warn(
+            f"{path} cannot hold {names}; call `compile` before `load` if later compiles need that"
+        )
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -104,12 +109,19 @@ def _any_number(path: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
-def _plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _plain_settings(settings: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
     """For later compiles. A function among them, such as a custom pass, cannot be kept."""
-    try:
-        return json.loads(json.dumps(settings))  # type: ignore[no-any-return]
-    except TypeError:
-        return {}
+    kept = {}
+    for name, value in settings.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            if name != "options":
+                lost.append(f"the setting {name}")
+                continue
+            value = _plain_settings(value, lost)
+        kept[name] = value
+    return kept
 
 
 def _devices(model: nn.Module) -> list[torch.device]:

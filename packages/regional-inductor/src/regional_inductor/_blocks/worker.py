@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,6 +18,7 @@ from .._guards.describe import NotPortableError
 from .._portable import pickling
 from .._portable.background import Reply
 from .._torch import blanks
+from .._warning import RegionalWarning
 from .group import Group, Job
 
 
@@ -51,9 +53,11 @@ def _compile(data: bytes, groups: dict[Hashable, Group]) -> Reply:
         start = time.perf_counter()
         if job.group not in groups:
             groups[job.group] = Group(job.name, job.settings, job.indices, shared=True)
-        with blanks.in_state(job.state):
+        with blanks.in_state(job.state), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RegionalWarning)
             template = groups[job.group].compile_only(job)
-        return Reply(template.to_data(), seconds=time.perf_counter() - start)
+        ours = tuple(str(w.message) for w in caught if w.category is RegionalWarning)
+        return Reply(template.to_data(), seconds=time.perf_counter() - start, warnings=ours)
     except NotPortableError as error:
         return Reply(None, str(error))
     except Exception as error:

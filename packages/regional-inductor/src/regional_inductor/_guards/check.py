@@ -136,10 +136,13 @@ def shown(value: Any) -> str:
         return repr(value) if isinstance(value, _Missing) else f"a {type(value).__qualname__}"
 
 
+OTHER_OBJECTS = "the block's objects are other ones, which `is` or a key of a dict may tell"
+
+
 def explain(expression: str, value: Any, expected: str) -> str:
     """A failed guard in the user's terms."""
     if expression.startswith("same("):
-        return "the block's objects are other ones, which `is` or a key of a dict may tell"
+        return OTHER_OBJECTS
     if expression.startswith("distinct("):
         return "two of the block's tensors are the same one"
     if expression.startswith("changed_state("):

@@ -28,6 +28,7 @@ class Reply:
     variant: dict[str, Any] | None
     failure: str = ""
     seconds: float = 0.0
+    warnings: tuple[str, ...] = ()
 
 
 class _Compiler:
@@ -54,7 +55,7 @@ class _Compiler:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                start_new_session=True,  # Ctrl-C is for the program, which may go on after it.
+                start_new_session=True,  # Ctrl-C is for the program, which may continue after it.
             )
 
     def submit(self, job: bytes) -> Future[Reply]:

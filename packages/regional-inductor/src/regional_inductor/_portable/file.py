@@ -68,7 +68,7 @@ def read(path: Path, devices: Sequence[torch.device]) -> list[tuple[SavedGroup, 
                 groups = [SavedGroup(**group) for group in manifest["groups"]]
                 return [(group, [_template(zip_, v) for v in group.variants]) for group in groups]
         except Exception as error:  # Unpickling may raise anything.
-            refusal = f"is not a whole file of regional_inductor.save ({error_line(error)})"
+            refusal = f"is damaged, or no file of regional_inductor.save ({error_line(error)})"
     raise ValueError(f"{path} {plain(refusal)}")
 
 

@@ -16,7 +16,17 @@ from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 from typing import Any
 
-from .._guards.check import Call, Check, Guard, Mismatch, explain, next_value, same, shown
+from .._guards.check import (
+    OTHER_OBJECTS,
+    Call,
+    Check,
+    Guard,
+    Mismatch,
+    explain,
+    next_value,
+    same,
+    shown,
+)
 from .._guards.describe import NotPortableError, describe
 from .._guards.program import Program
 from .._torch import packing
@@ -135,7 +145,7 @@ class Template:
                 return Mismatch(number, explain(text, value, description))
             guards.append(Guard(text, value if by_identity else _kept(value), by_identity))
         if same(guard.expected for guard in guards if guard.by_identity) != list(self.same):
-            return Mismatch(len(guards), explain("same(", None, ""))
+            return Mismatch(len(guards), OTHER_OBJECTS)
         if self._unpacked is None:
             graph = self.graph
             self._unpacked = packing.unpack(graph) if isinstance(graph, bytes) else graph

@@ -44,7 +44,7 @@ _PRIVATE = re.compile(
 
 
 class _Hooks:
-    """Patches Dynamo for as long as any thread is in `adding_guards`."""
+    """Patches torch for as long as any thread is in `compiling_block`."""
 
     def __init__(self) -> None:
         self._lock, self._patches = threading.Lock(), ExitStack()
@@ -52,8 +52,8 @@ class _Hooks:
         self._read: dict[int, set[str]] = {}
 
     @contextmanager
-    def adding_guards(self) -> Iterator[None]:
-        """To the frames that this thread compiles."""
+    def compiling_block(self) -> Iterator[None]:
+        """This thread's frames get the guards, have their floats checked, and donate no buffer."""
         thread = threading.get_ident()
         if thread in self._read:
             yield
@@ -110,7 +110,7 @@ class _Hooks:
             self._patches.enter_context(mock.patch.object(owner, name, replacement))
 
 
-adding_guards = _Hooks().adding_guards
+compiling_block = _Hooks().compiling_block
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from torch._functorch import config as autograd_config
 from .._guards.check import Call, Check, Mismatch, in_users_terms
 from .._guards.describe import NotPortableError
 from .context import count_compiled_calls, inductor_flag
-from .extra_guards import Traced, adding_guards
+from .extra_guards import Traced, compiling_block
 
 pause_dynamo: Callable[[Any], Any] = set_eval_frame
 
@@ -143,7 +143,7 @@ class Frame:
         if self._has_cuda_graphs:
             count_compiled_calls(-1)  # The call below is one block's, and must not start a step.
         with (
-            adding_guards(),
+            compiling_block(),
             gradients.corrected(),
             autograd_config.patch(_WHOLE_ENTRIES),
             config.patch(self._settings if limited else self._settings | _NO_LIMIT),
