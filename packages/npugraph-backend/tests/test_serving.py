@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from npugraph_backend import CaptureError, capture, npugraphify, report, reset, warm_up
+from npugraph_backend import CaptureError, SkipWarning, capture, npugraphify, report, reset, warm_up
 from npugraph_backend._replay import runner
 
 pytestmark = pytest.mark.filterwarnings("error::npugraph_backend.SkipWarning")
@@ -131,6 +131,44 @@ def test_padding_that_changes_the_results_is_refused():
             wrong(ids, mask=mask)
     with pytest.raises(CaptureError, match="cannot be checked"):
         capture(Encoder(), options={"pad": PAD})(ids, mask=mask)
+
+
+class Pooling(nn.Module):
+    pools = False
+
+    def forward(self, x, rows=False, columns=False):
+        y = x - x.mean(1, keepdim=True) if self.pools else x * 2
+        y = torch.cat([y, torch.full_like(y, -1e9)])
+        return y.t() if columns else y
+
+
+def test_padding_is_checked_again_for_each_trace_and_beside_a_mask():
+    model, x = Pooling(), torch.randn(4, 5) + 3
+    fast = capture(model, options={"pad": {"dim": 1, "sizes": [8], "values": {0: 0}}})
+    for keywords in ({"rows": True}, {"columns": True}) * 2:
+        assert_close(fast(x, **keywords), model(x, **keywords))
+    model.pools = True
+    with pytest.raises(CaptureError, match="changes the results"):
+        fast(x, rows=True)
+
+
+def test_a_recording_in_steps_that_fails_is_reported_but_not_a_failed_call(monkeypatch):
+    table = nn.Embedding(4, 3)
+    fast = capture(table, options=DYNAMIC)
+    fast(torch.tensor([0, 1]))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([0, 1, 9]))
+    for _ in range(10**5):  # The graph is so small that each call pays for very little.
+        fast(torch.tensor([0, 1, 2]))
+        if report().recordings == 2:
+            break
+    assert report().recordings == 2
+    monkeypatch.setattr("npugraph_backend._drivers.cpu.driver.drop_unused", lambda tape: [][0])
+    with pytest.warns(SkipWarning, match="could not be recorded: IndexError") as caught:
+        for _ in range(10**5):
+            assert fast(torch.arange(4)).equal(table.weight)
+            if caught.list:
+                break
 
 
 @pytest.mark.parametrize("change", [{"sizes": []}, {"sizes": [0]}, {"values": [0]}, {"size": 3}])

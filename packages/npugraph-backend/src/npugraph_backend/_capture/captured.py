@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._analysis.layouts import is_recordable, layout_of
 from .._options import Options, parse_options
+from .._replay.graph import Graph
 from .._report import CaptureError
 from .._torch.basics import ambient_modes, leaf_paths
 from .arguments import Arguments, take_apart
@@ -135,16 +136,16 @@ class _Captured:
                 if outputs is not None:
                     last.stats.replays += 1
                     return outputs[0] if last.returns_leaf else last.finish(outputs, [])
-        given = take_apart(args, kwargs)
+        return self.run(args, kwargs)[0]
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Graph]:
+        """The result, and the graph that gave it."""
+        last, given = self._last, take_apart(args, kwargs)
         if self._examples:
             self._examples.check(given, args, kwargs)
         if last and (outputs := last.replay(self._traces.key_of(given), given)) is not None:
-            return last.finish(outputs, given.caches)
+            return last.finish(outputs, given.caches), last.graph
         if self._forward and getattr(self._traces.function, "forward", None) is self:
             self._traces.function = self._forward  # To trace the module would come back here.
         self._last = last = self._traces.find(given, args, kwargs)
-        return last.run(given)
-
-    def has_effects(self) -> bool:
-        """Whether the last call wrote to a tensor that outlives it, or drew random numbers."""
-        return self._last is not None and self._last.graph.has_effects()
+        return last.run(given), last.graph

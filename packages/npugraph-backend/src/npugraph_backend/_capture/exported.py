@@ -49,8 +49,8 @@ class Exported:
             outputs = self._graph.uncut.run([*self._checked(args, kwargs), *self._state])
         return unflatten(outputs, self._signature.output_structure)
 
-    def has_effects(self) -> bool:
-        return self._graph.has_effects()
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Graph]:
+        return self(*args, **kwargs), self._graph
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         try:

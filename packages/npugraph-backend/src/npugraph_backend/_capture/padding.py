@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +12,17 @@ from torch import Tensor
 
 from .._analysis.layouts import layout_of
 from .._options import Padding
+from .._replay.graph import Graph
 from .._replay.pacing import recording_at_once
 from .._report import CaptureError
 from .._torch.basics import flatten, unflatten
 
+# Elements of this size, and this many times larger than all others, are taken for a mask.
+_MASK, _MASK_GAP = 1e4, 10
+
 
 class Padded:
-    """The first call that is padded to each shape is checked against eager.
+    """The first call that is padded to each shape is checked against eager, for each trace.
 
     That also shows which dimensions of the results grow with the padding.
     """
@@ -26,9 +30,8 @@ class Padded:
     def __init__(self, call: Any, eager: Callable[..., Any], padding: Padding) -> None:
         self._call, self._eager, self._padding = call, eager, padding
         self.__name__ = call.__name__
-        # For each form of padded arguments: for each result, the dimensions to cut.
-        self._cuts: dict[Any, list[list[int]]] = {}
-        self._lock = threading.Lock()
+        # For each graph and each form of padded arguments: for each result, the dimensions to cut.
+        self._cuts = weakref.WeakKeyDictionary[Graph, dict[Any, list[list[int]]]]()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
@@ -38,19 +41,16 @@ class Padded:
         size = sizes[bisect.bisect_left(sizes, length)]
         for key, value in self._padding.values.items():
             given[key] = _pad(given[key], self._padding.dim, size, value)
-        padded = [given.pop(i) for i in range(len(args))], given
-        if length == size:
-            return self._run(*padded)
-        form = tuple(map(layout_of, flatten(padded)[0]))
-        if form not in self._cuts:
-            with self._lock:
-                return self._check(form, (args, kwargs), padded, length, size)
-        results, structure = flatten(self._run(*padded))
-        return unflatten(_cut(results, self._cuts[form], length), structure)
-
-    def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        padded = tuple(given.pop(i) for i in range(len(args))), given
         with recording_at_once():
-            return self._call(*args, **kwargs)
+            result, graph = self._call.run(*padded)
+        if length == size:
+            return result
+        results, structure = flatten(result)
+        form, cuts = tuple(map(layout_of, flatten(padded)[0])), self._cuts.setdefault(graph, {})
+        if form not in cuts:
+            cuts[form] = self._checked_cuts(graph, results, (args, kwargs), length, size)
+        return unflatten(_cut(results, cuts[form], length), structure)
 
     def _length_of(self, given: dict[Any, Any]) -> int:
         dim, lengths = self._padding.dim, set()
@@ -66,9 +66,10 @@ class Padded:
             raise CaptureError(f"the padded arguments differ in length: {sorted(lengths)}")
         return lengths.pop()
 
-    def _check(self, form: Any, plain: Any, padded: Any, length: int, size: int) -> Any:
-        results, structure = flatten(self._run(*padded))
-        if self._call.has_effects():
+    def _checked_cuts(
+        self, graph: Graph, results: list[Any], plain: Any, length: int, size: int
+    ) -> list[list[int]]:
+        if graph.has_effects():
             raise CaptureError(
                 f"{self.__name__} writes to a tensor or draws random numbers, so padding cannot be "
                 "checked against eager. Call eval(), or pad the inputs yourself."
@@ -85,17 +86,15 @@ class Padded:
             else []
             for ours, theirs in zip(results, expected, strict=False)
         ]
-        results = _cut(results, cuts, length)
         try:
-            for ours, theirs in zip(results, expected, strict=True):
+            for ours, theirs in zip(_cut(results, cuts, length), expected, strict=True):
                 _assert_close(ours, theirs)
         except (AssertionError, ValueError) as error:
             raise CaptureError(
                 f"padding from {length} to {size} changes the results of {self.__name__}. Pad its "
                 f"mask too, or choose other fill values.\n{error}"
             ) from None
-        self._cuts[form] = cuts
-        return unflatten(results, structure)
+        return cuts
 
 
 def _pad(tensor: Tensor, dim: int, size: int, value: float) -> Tensor:
@@ -105,6 +104,7 @@ def _pad(tensor: Tensor, dim: int, size: int, value: float) -> Tensor:
 
 
 def _cut(results: list[Any], cuts: list[list[int]], length: int) -> list[Any]:
+    results = list(results)
     for at, dims in enumerate(cuts):
         for dim in dims:
             results[at] = results[at].narrow(dim, 0, length)
@@ -120,5 +120,9 @@ def _assert_close(ours: Any, theirs: Any) -> None:
         return
     # Longer sums round differently, by an amount that goes with the largest value.
     tolerance = max(1e-4, 4 * torch.finfo(theirs.dtype).eps)
-    scale = float(theirs.nan_to_num(0, 0, 0).abs().max())
+    sizes = theirs.nan_to_num(0, 0, 0).abs()
+    masked = sizes >= _MASK
+    scale, unmasked = float(sizes.max()), float(sizes.where(~masked, 0).max())
+    if masked.any() and sizes[masked].min() > _MASK_GAP * unmasked:
+        scale = unmasked
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -63,10 +63,12 @@ class Pending:
 
     def advance(self, seconds: float) -> bool:
         """Work for about so long, less what earlier steps took too much. True at the end."""
-        end = time.perf_counter() + self._credit + seconds
-        with normal_tensors():
-            while time.perf_counter() < end:
+        self._credit += seconds
+        # Only steps are charged, or the calls of a tiny graph could never pay for one.
+        while self._credit > 0:
+            start = time.perf_counter()
+            with normal_tensors():
                 if next(self._steps, self) is self:
                     return True
-        self._credit = end - time.perf_counter()
+            self._credit -= time.perf_counter() - start
         return False

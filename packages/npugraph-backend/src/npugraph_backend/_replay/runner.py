@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from torch import fx
@@ -17,6 +17,7 @@ from .._analysis.layouts import is_recordable, layout_of
 from .._analysis.piece import Boxed
 from .._analysis.recordable import located, skip_for
 from .._analysis.source import frame_of
+from .._common.text import error_line
 from .._drivers.base import Attempt, Driver, Recording, Work
 from .._report import Skip
 from .._torch.basics import plain_execution
@@ -176,17 +177,18 @@ class Runner:
         return self._can_pause and new and not at_once.get()
 
     def _run_and_record_a_little(self, key: Hashable, args: list[Any]) -> Sequence[Any]:
+        new = None  # It is kept only if the call itself succeeds.
         if self._lock.acquire(blocking=False):
             try:
-                if self._pending is None and self._sightings_suffice(key):
-                    self._pending = Pending(self._steps(key, copies_of(args, self._work)))
+                if self._pending is None and self._is_worth_recording(key):
+                    new = Pending(self._steps(key, copies_of(args, self._work)))
             finally:
                 self._lock.release()
         self._stats.unrecorded_calls += 1
         start = time.perf_counter()
         outputs = self._work.run(args)
         if self._lock.acquire(blocking=False):
-            pending, self._pending = self._pending, None
+            pending, self._pending = self._pending or new, None
             try:
                 if pending and not pending.advance(_SHARE * (time.perf_counter() - start)):
                     self._pending = pending
@@ -196,10 +198,14 @@ class Runner:
 
     def _steps(self, key: Hashable, args: list[Any]) -> Generator[None, None, None]:
         if reservation := self._reserve(args):
-            with reservation, suppress(IndexError, RuntimeError):  # Its own call has raised that.
-                attempt = yield from self._driver.record_in_steps(
-                    self._work, args, self._stats.options
-                )
+            with reservation:
+                try:
+                    attempt = yield from self._driver.record_in_steps(
+                        self._work, args, self._stats.options
+                    )
+                except Exception as error:  # The call that does this step has its results.
+                    reason = f"a shape could not be recorded: {error_line(error)}"
+                    attempt = Attempt((), None, skip_for("failed", reason))
                 if key not in self._recordings:
                     self._keep(key, attempt, reservation)
 

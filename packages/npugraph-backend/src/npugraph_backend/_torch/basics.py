@@ -110,7 +110,7 @@ def ambient_modes() -> object:
     """The global settings that change which operators a function calls."""
     if not _any_autocast():
         return torch.get_default_dtype()
-    devices = ("cpu", "cuda", torch._C._get_privateuse1_backend_name())
+    devices = ("cpu", "cuda", torch._C._get_privateuse1_backend_name())  # Those with a driver.
     casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in devices]
     return torch.get_default_dtype(), *casts
 
