@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import runpy
 import subprocess
@@ -80,6 +81,14 @@ def test_an_error_at_run_time_is_the_backends_own_whatever_its_folder_is_called(
     found = verdict(runpy.run_path(str(file))["backend"], "values.arithmetic")
     assert (found.result, found.detail) == ("wrong", "it compiled, and then raised an exception")
     assert found.actual == "ZeroDivisionError: division by zero"
+
+
+def test_a_fallback_is_seen_in_the_arguments_of_a_log_message():
+    def backend(gm, _):
+        logging.getLogger("mine").debug("%s: %s", "mm", "falling back to eager")
+        return gm.forward
+
+    assert verdict(backend, "values.arithmetic").fallback == "mm: falling back to eager"
 
 
 def test_a_compile_that_is_put_off_can_still_be_refused():

@@ -118,6 +118,26 @@ def test_a_folder_loses_nothing(tmp_path):
     assert as_json.read(out / "results.json") == report(check)
 
 
+def test_force_replaces_only_what_a_run_wrote(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "results.json").write_text("{}")
+    with pytest.raises(ValueError, match="has other files"), folder.opened(tmp_path, {}, True):
+        pass
+    out = tmp_path / "out"
+    for name in ("add", "mul"):
+        with folder.opened(out, {}, force=True) as saved:
+            saved.finish(report(check := op(name, "wrong", program="f()")))
+        (out / "scripts/mine.py").touch()
+    assert {file.stem for file in (out / "scripts").iterdir()} == {check.name, "mine"}
+
+
+def test_a_warning_hides_no_fallback_from_the_gate():
+    warned, fell = (report(Check("a", "b", result)) for result in ("warning", "fell_back"))
+    both = report(Check("a", "b", "warning", fallback="falling back"))
+    assert gate.compare(warned, both).worse == (gate.Change("a", "warning", "fell_back"),)
+    assert gate.compare(fell, both) == gate.Comparison((), (), ())
+
+
 def test_the_scorecard_in_a_browser(tmp_path):
     if not shutil.which("chromium") and not os.environ.get("CI"):
         pytest.skip("needs Chromium")

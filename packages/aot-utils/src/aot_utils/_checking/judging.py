@@ -8,7 +8,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -162,8 +162,12 @@ def _watching_for_fallbacks() -> Iterator[list[str]]:
         from_torch, text = record.name.partition(".")[0] == "torch", str(record.msg)
         if from_torch and record.levelno < logging.WARNING:
             return record
+        with suppress(
+            Exception
+        ):  # As in `logging`, a message that cannot be formatted is no error.
+            text = record.getMessage()
         if _FALLBACK.search(text) or (not from_torch and _FAILED.match(text)):
-            messages.append(first_line(record.getMessage())[:_LONGEST_LINE])
+            messages.append(first_line(text)[:_LONGEST_LINE])
         return record
 
     level = root.level

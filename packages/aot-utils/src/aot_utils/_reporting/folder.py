@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -46,7 +45,12 @@ class Folder:
             file.write(_line(check))
 
     def finish(self, report: Report) -> None:
-        shutil.rmtree(self.path / _SCRIPTS, ignore_errors=True)
+        names = {check.name for check in report.checks}
+        with suppress(OSError, ValueError):
+            names |= {check.name for check in as_json.read(self.path / RESULTS).checks}
+        for file in (self.path / _SCRIPTS).glob("*.py"):
+            if file.stem in names:  # The user may keep more beside them.
+                file.unlink()
         for check in report.checks:
             if check.failed:
                 write_script(self.path, check)
@@ -59,7 +63,7 @@ class Folder:
 def opened(path: Path, settings: dict[str, Any], force: bool) -> Iterator[Folder]:
     path.mkdir(parents=True, exist_ok=True)
     names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
-    if names and not names & {RESULTS, _PROGRESS}:
+    if names and not (_PROGRESS in names or {RESULTS, PAGE} <= names):
         raise ValueError(f"{path} has other files, such as {min(names)}; name a new folder")
     try:
         with folder_lock(path).acquire(blocking=False):

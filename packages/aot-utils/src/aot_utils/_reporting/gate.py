@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from .._checking.results import SEVERITY, Check, Report
+from .._checking.results import SEVERITY, Check, Report, Result
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ def compare(baseline: Report, report: Report) -> Comparison:
     return Comparison(tuple(worse), tuple(better), tuple(new))
 
 
+def _ranked(check: Check) -> Result:
+    """A warning must not hide a fallback."""
+    return "fell_back" if check.result == "warning" and check.fallback else check.result
+
+
 def _decline(old: Check, new: Check) -> tuple[str, str] | None:
     """A known failure must not hide a new one: in another mode, or of the backend's own."""
     for mode in (mode for mode in old.modes if mode in new.modes):
@@ -52,8 +57,8 @@ def _decline(old: Check, new: Check) -> tuple[str, str] | None:
     # The whole result of an operator depends on which modes were chosen.
     if old.modes and new.modes and old.modes.keys() != new.modes.keys():
         return None
-    if SEVERITY[new.result] > SEVERITY[old.result]:
-        return old.result, new.result
+    if SEVERITY[_ranked(new)] > SEVERITY[_ranked(old)]:
+        return _ranked(old), _ranked(new)
     if old.failed and new.failed and old.torch_fault and not new.torch_fault:
         return "torch's fault", "the backend's"
     if old.share is not None and new.share is not None and new.share < old.share:
