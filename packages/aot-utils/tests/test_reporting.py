@@ -120,7 +120,8 @@ def test_a_folder_loses_nothing(tmp_path):
 
 def test_force_replaces_only_what_a_run_wrote(tmp_path):
     (tmp_path / "scripts").mkdir()
-    (tmp_path / "results.json").write_text("{}")
+    for name in ("results.json", "progress.jsonl", "train.py"):
+        (tmp_path / name).write_text("{}")
     with pytest.raises(ValueError, match="has other files"), folder.opened(tmp_path, {}, True):
         pass
     out = tmp_path / "out"

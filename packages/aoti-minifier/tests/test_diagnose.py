@@ -219,7 +219,8 @@ def test_a_program_that_compiles_nothing_or_fails_by_itself_is_no_pass(cli):
     assert "Nothing was checked" in printed
     assert "ends with code 7" in printed
     assert "does not exist" in cli("diagnose", "-o", "out", "missing.py", code=2).err
-    assert "other files" in cli("diagnose", "-o", ".", "train.py", code=2).err
+    (cli.cwd / "diagnosis.json").write_text('{"patient": 1}')
+    assert "other files" in cli("diagnose", "--force", "-o", ".", "train.py", code=2).err
 
 
 def test_watch_leaves_awkward_programs_as_they_are_and_checks_them(cli):
@@ -353,6 +354,16 @@ def test_a_kill_from_outside_is_no_finding(cli):
     write(cli, script)
     assert "SIGKILL from outside" in cli("diagnose", "-o", "out", "train.py", code=2).err
     assert (diagnosis(cli)["status"], diagnosis(cli)["findings"]) == ("unfinished", [])
+
+
+def test_a_kill_from_outside_in_a_later_run_is_no_pass(tmp_path):
+    (tmp_path / "train.py").write_text("import os; os.kill(os.getpid(), 9)")
+    tool = diagnoser(tmp_path)
+    tool.state.runs, tool.state.functions, tool.state.exit_code = "graphs", 1, 0
+    tool.state.checked = [Checked(Place("", "f"), "eager", 1, 1)]
+    tool.run()
+    assert "SIGKILL" in tool.state.machine_fault
+    assert not (tool.state.passed or tool.state.fails_in_eager)
 
 
 def test_a_fault_of_the_machine_leaves_a_finding_to_be_resumed(tmp_path, monkeypatch):

@@ -199,7 +199,7 @@ def test_tracing_is_checked_whatever_an_argument_is_called_and_beside_a_mask(nam
 
     x = torch.tensor([1.0, 2.0])
     assert "Dynamo's tracing" in verify(compiled(masked, "eager"), x, **{name: 1})
-    with_mask = compiled(lambda **given: torch.cat([masked(x, **given), x * -1e9]), "eager")
+    with_mask = compiled(lambda **given: torch.cat([masked(x, **given), x - 1e4]), "eager")
     with pytest.raises(AssertionError, match=r"result holds 3.0 where eager has 2"):
         verify(with_mask, **{name: 2})
 

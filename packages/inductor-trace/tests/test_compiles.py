@@ -5,6 +5,7 @@ import json
 import math
 import pstats
 import runpy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,10 +13,12 @@ import torch
 import torch._inductor.test_operators
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from inductor_trace._importing.code import call_sites
+from inductor_trace._recording.inductor import costs
 
 from .operators import halve
 from .support import launches, tag, tags
@@ -141,6 +144,14 @@ def test_frozen_weights(traced):
     assert (tags(conv)[0], conv.sources[0].module) == ("conv", "conv")
     assert (tags(head), head.flops) == (["head"], 2 * 2 * 288 * 32)
     assert "relu" in {name for call in graph.calls for name in tags(call)}
+
+
+def test_a_call_without_a_formula_gets_no_flops(traced):
+    layer, x = nn.Bilinear(8, 8, 4, bias=False), torch.randn(2, 8)
+    (graph,) = traced(torch.no_grad()(lambda: torch.compile(layer)(x, x))).graphs
+    assert [call.flops for call in graph.calls if "trilinear" in call.kernel] == [None]
+    template = SimpleNamespace(is_extern=lambda: False, is_template=lambda: True)
+    assert costs.flops(template, SimpleNamespace(target=flex_attention)) is None
 
 
 def test_flops_of_library_calls_agree_with_torchs_counter(traced):

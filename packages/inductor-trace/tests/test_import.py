@@ -160,6 +160,32 @@ def test_a_log_that_is_cut_off_keeps_what_had_finished(log, clean, tmp_path, pac
     assert any("damaged record" in gap.part for gap in trace.gaps)
 
 
+def test_a_log_that_ends_as_the_backward_starts_to_compile_is_incomplete(log, tmp_path):
+    parts = split(log)
+    at = max(n for n, part in enumerate(parts) if b'"fx_graph_runnable"' in part[:300])
+    imported(b"".join(parts[:at]), tmp_path)
+    with pytest.raises(inductor_trace.CheckError, match="the log ended before it finished"):
+        inductor_trace.check(tmp_path / "trace", max_kernels=1000)
+
+
+def test_a_packed_copy_counts_once_and_an_empty_rank_is_missing(log, clean, tmp_path):
+    logs = tmp_path / "logs"
+    logs.mkdir()
+    files = {"rank_0.log": log, "rank_0.log.gz": gzip.compress(log), "rank_0.err": b""}
+    for name, data in (files | {"rank_1.log": b"no record"}).items():
+        (logs / name).write_bytes(data)
+    import_logs([logs, logs / "rank_0.log"], tmp_path / "trace", False, 64)
+    assert len(inductor_trace.load(tmp_path / "trace").graphs) == len(clean.graphs)
+    with pytest.raises(inductor_trace.CheckError, match=r"1 of the job's 2 ranks.*rank 1"):
+        inductor_trace.check(tmp_path / "trace", max_recompiles=0)
+
+
+def test_records_that_are_not_kept_are_counted(tmp_path):
+    early = record("missing_fake_kernel", frame=None) * 103
+    trace = imported(early + record("dynamo_start", {"stack": []}), tmp_path)
+    assert "3 records before the first compile" in [gap.part for gap in trace.gaps]
+
+
 def test_compile_ids_that_repeat(log, clean, tmp_path):
     trace = imported(log * 3, tmp_path)
     assert [compile.id for compile in trace.compiles] == ["0_0", "0_0.2", "0_0.3"]

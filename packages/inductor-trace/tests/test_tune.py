@@ -342,7 +342,7 @@ def test_one_wrong_element_among_many_is_found(wrong):
     assert difference(got, got, 32, lambda _: got, dtypes=True) is None
 
 
-@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo().min])
+@pytest.mark.parametrize("mask", [-9984, -1e9, torch.finfo().min])
 def test_a_mask_hides_no_error(mask):
     want = {"output 0": torch.tensor([1.0, 2.0, mask])}
     for change, is_wrong in ((1e-6, False), (1e-2, True)):

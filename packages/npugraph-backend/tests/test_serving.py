@@ -138,12 +138,12 @@ class Pooling(nn.Module):
 
     def forward(self, x, rows=False, columns=False):
         y = x - x.mean(1, keepdim=True) if self.pools else x * 2
-        y = torch.cat([y, torch.full_like(y, -1e9)])
+        y = torch.cat([y, torch.full_like(y, -9984)])
         return y.t() if columns else y
 
 
 def test_padding_is_checked_again_for_each_trace_and_beside_a_mask():
-    model, x = Pooling(), torch.randn(4, 5) + 3
+    model, x = Pooling(), torch.randn(4, 5) / 10 + 0.5
     fast = capture(model, options={"pad": {"dim": 1, "sizes": [8], "values": {0: 0}}})
     for keywords in ({"rows": True}, {"columns": True}) * 2:
         assert_close(fast(x, **keywords), model(x, **keywords))

@@ -63,7 +63,8 @@ class Folder:
 def opened(path: Path, settings: dict[str, Any], force: bool) -> Iterator[Folder]:
     path.mkdir(parents=True, exist_ok=True)
     names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
-    if names and not (_PROGRESS in names or {RESULTS, PAGE} <= names):
+    is_unfinished = _PROGRESS in names and names <= {RESULTS, PAGE, _PROGRESS, _SCRIPTS}
+    if names and not (is_unfinished or {RESULTS, PAGE} <= names):
         raise ValueError(f"{path} has other files, such as {min(names)}; name a new folder")
     try:
         with folder_lock(path).acquire(blocking=False):

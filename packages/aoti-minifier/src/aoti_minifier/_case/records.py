@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FINE, COARSE = 1e-3, 6e-2  # the tolerances in full and in half precision
+MASKED = 5e3  # from here on, a value may be a mask of 10,000 that was added or rounded
 
 
 @dataclass(frozen=True)

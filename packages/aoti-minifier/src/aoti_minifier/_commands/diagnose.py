@@ -65,12 +65,21 @@ def diagnose(
         if number is not None and not number > 0:
             raise InputError(f"the {name} must be above 0, not {number}")
     check_torch("aoti-minifier")
-    with claimed_folder(out, ours=lambda folder: (folder / DIAGNOSIS_FILE).exists()):
+    with claimed_folder(out, ours=_is_ours):
         state = _earlier(out, command, max_calls, force)
         if state.status != "finished":
             deadline = time.monotonic() + (budget or math.inf)
             _Diagnoser(state, out.resolve(), max_calls, deadline, timeout).run()
         return state
+
+
+def _is_ours(folder: Path) -> bool:
+    """The name alone does not tell, and `--force` removes folders with common names."""
+    try:
+        found = msgspec.json.decode(read_json(folder / DIAGNOSIS_FILE), type=dict)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return False
+    return {"format", "command"} <= found.keys()
 
 
 def _earlier(out: Path, command: list[str], max_calls: int, force: bool) -> Diagnosis:
@@ -159,6 +168,7 @@ class _Diagnoser:
             run = run_until_enough(self.state.command, watch, min(left, limit), output, workaround)
         if run.timed_out and left < limit:
             raise BudgetSpentError
+        _refuse_outside_end(run)
         return run
 
     def check_graphs(self) -> None:
@@ -189,13 +199,12 @@ class _Diagnoser:
                 if run.exit_code or (f.compiler, f.kind) != ("export", "compile")
             ]
         )
+        _refuse_outside_end(run)
         if run.died_in and (run.exit_code or run.hung):
             self._save_death(run)
 
     def _save_death(self, run: Run) -> None:
         death = signal_name(-code) if (code := run.exit_code or 0) < 0 else "a crash"
-        if code < 0 and code in OUTSIDE_CAUSES:
-            raise MachineError(f"the program got {death} from outside, or for lack of a resource")
         self.progress.say("the program ended in compiled code; running it again to save that")
         kind: Kind = "timeout" if run.hung else "crash"
         message = f"no end after {self.timeout:g} s" if run.hung else f"the process dies of {death}"
@@ -350,6 +359,12 @@ class _Diagnoser:
         others = _calls(self.state.checked).keys() - {fault.spot.place}
         own = (g for g in run.graphs if g.place not in others or fault.compiler == "dynamo")
         return any(graph.checked for graph in own) and not run.timed_out
+
+
+def _refuse_outside_end(run: Run) -> None:
+    if (code := run.exit_code or 0) < 0 and code in OUTSIDE_CAUSES:
+        name = signal_name(-code)
+        raise MachineError(f"the program got {name} from outside, or for lack of a resource")
 
 
 def _calls(graphs: Sequence[Checked]) -> Counter[Place]:

@@ -19,11 +19,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from .._case.records import Record, difference
+from .._case.records import MASKED, Record, difference
 from .accelerator import seed_generators
 
 SAMPLED, MOST_VALUES, DEEPEST = 128, 50_000, 40
-MASKED = 1e4  # from here on, a value may stand for a masked element
 _PLAIN = type(None), bool, int, float, str
 _BOOKKEEPING = "dynamo", "compile", "hook"
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"

@@ -266,9 +266,12 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _typical(reference: torch.Tensor) -> float:
-    """Zeros and the huge values of attention masks say nothing of the scale of the rest."""
+    """Zeros and the huge values of attention masks say nothing of the scale of the rest.
+
+    A mask may be as small as 10,000, and be added to a score or rounded down.
+    """
     sample = reference[:: reference.numel() // 10_007 + 1].abs()
-    ordinary = sample[(sample > 0) & (sample < 6e4)]
+    ordinary = sample[(sample > 0) & (sample < 5e3)]
     return float(ordinary.median()) if ordinary.numel() else 0.0
 
 

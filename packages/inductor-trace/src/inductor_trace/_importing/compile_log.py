@@ -92,6 +92,7 @@ class CompileLog:
         # Outside Dynamo, no record says that a compile has ended.
         compile.finished |= not self.started and self._texts.code is not None
         compile.finished &= bool(compile.failure) or not self._texts.files or bool(self._texts.code)
+        compile.finished &= not self.clock.running  # The log may end inside the backward's compile.
         self._write_graph()
         self.extra.flush()
         self._writer.write_compile(compile)

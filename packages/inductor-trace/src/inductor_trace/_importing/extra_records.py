@@ -1,4 +1,4 @@
-"""Keep the records that a trace has no file for, so that none is lost."""
+"""Keep the records that a trace has no file for."""
 
 from __future__ import annotations
 

@@ -36,17 +36,20 @@ def import_logs(
     paths: Sequence[Path], folder: Path, force: bool, max_record_mb: float
 ) -> list[str]:
     """Return what the user should be told. After an error, `folder` is as it was."""
-    files = [found for path in paths for found in _log_files(path)]
+    files = {file.resolve(): (file, name) for path in paths for file, name in _log_files(path)}
     command = ("import", *(path.resolve().name for path in paths))
     manifest = Manifest(launch="", command=command, options=Options(), imported=True)
     with staged(folder, manifest, force) as stage:
         importer = _Importer(stage, int(max_record_mb * 1e6))
-        for file, name in files:
-            importer.read(file, name)
+        for real, (file, name) in files.items():
+            if real.suffix == ".gz" and real.with_suffix("") in files:
+                importer.notes.append(f"{name} was skipped, as a packed copy of {real.stem}")
+            else:
+                importer.read(file, name)
         if not (stage / layout.COMPILES).exists():
             raise TraceError(f"{', '.join(map(str, paths))}: {importer.why_empty()}")
         importer.write_sources()
-        manifest.gaps = [*importer.damage(), _NEVER_LOGGED]
+        manifest.gaps = [*importer.damage(), *importer.absent_ranks(), _NEVER_LOGGED]
     return importer.notes
 
 
@@ -70,6 +73,7 @@ class _Importer:
         self._sources: dict[str, dict[int, str]] = {}
         self._damaged: list[Gap] = []
         self._records = self._damaged_count = 0
+        self._ranks: dict[int, bool] = {}  # Whether each that a file is named for has compiled.
         self.notes: list[str] = []
 
     def read(self, file: Path, name: str) -> None:
@@ -98,6 +102,9 @@ class _Importer:
                 damaged(record.line, f"{kind_of(record)} has an unexpected form: {error}")
         for process in processes.values():
             process.close()
+        if named_rank is not None:
+            compiled = any(process.has_compiled for process in processes.values())
+            self._ranks[named_rank] = self._ranks.get(named_rank, False) or compiled
         if not processes:
             self.notes.append(f"{name} has no records, and was skipped")
         elif reader.stray_lines:
@@ -111,6 +118,12 @@ class _Importer:
         return (
             "no TORCH_TRACE records found; torch writes them into the folder that TORCH_TRACE names"
         )
+
+    def absent_ranks(self) -> list[Gap]:
+        if not (absent := sorted(rank for rank, compiled in self._ranks.items() if not compiled)):
+            return []
+        reason = f"the logs of rank {', '.join(map(str, absent))} have no compile"
+        return [Gap(Missing.RANKS.part(len(absent), len(self._ranks)), reason)]
 
     def damage(self) -> list[Gap]:
         if self._damaged_count:

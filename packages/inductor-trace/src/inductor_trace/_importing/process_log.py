@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from .._common.text import counted
 from .._format import layout
-from .._format.model import Compile, Frame, Process
+from .._format.model import Compile, Frame, Gap, Process
 from .._format.writer import Writer
 from .._parsing import records
 from .._parsing.compiles import AOT_SPAN, Compiles
@@ -22,6 +23,7 @@ from .extra_records import ExtraRecords
 from .metrics import Metrics, fill_in
 from .reader import Record, kind_of, loose_json
 
+_MOST_PENDING = 100  # Records that wait in memory for a compile.
 _FRAME_ID = re.compile(r"!?\d{1,9}(/\d{1,9}){0,2}")
 _FILE_NUMBER = re.compile(r'"filename": (\d{1,9})\b')
 
@@ -58,7 +60,12 @@ class ProcessLog:
         self._writer: Writer | None = None
         self._process = Process(name="", rank=0)
         self._pending: list[tuple[str, str]] = []
+        self._dropped = 0
         self._extra: ExtraRecords | None = None
+
+    @property
+    def has_compiled(self) -> bool:
+        return self._writer is not None
 
     def add(self, record: Record) -> None:
         """Raises `msgspec.DecodeError` for a record of an unexpected shape."""
@@ -129,6 +136,9 @@ class ProcessLog:
             )
             for kind, text in self._pending:
                 self._extra.add_payload(kind, text)
+            if self._dropped:
+                part = f"{counted(self._dropped, 'record')} before the first compile"
+                self._writer.add_gap(Gap(part, f"only the first {_MOST_PENDING} are kept"))
         context = self._compiles.begin(span, frame_id, None)
         context.compile.id = self._writer.prefix + context.compile.id
         context.compile.rank = self._rank or 0
@@ -170,8 +180,10 @@ class ProcessLog:
         """For a record outside any compile. A process that compiles nothing leaves nothing."""
         text = record.payload or self._with_file_names(record)
         if self._extra is None:
-            if len(self._pending) < 100:
+            if len(self._pending) < _MOST_PENDING:
                 self._pending.append((kind, text))
+            else:
+                self._dropped += 1
         elif record.payload:
             self._extra.add_payload(kind, text)
         else:

@@ -75,8 +75,8 @@ def tune_script(arguments: list[str], settings: Settings, folder: Path, force: b
         for name in (LOGS, TRACE):
             shutil.rmtree(folder / name, ignore_errors=True)
         write_atomic(folder / RESULT, storage.encode(result))
-        write_atomic(folder / REPORT, render_tuning(result))
         write_atomic(folder / CODE, f"{result.code or '# Do not compile.'}\n")
+        write_atomic(folder / REPORT, render_tuning(result))
         for name in (LOGS, TRACE) if result.lines else (LOGS,):
             shutil.move(job.with_name(name), folder / name)
     return result
@@ -94,7 +94,7 @@ def _say(text: str) -> None:
 
 
 def _refuse(folder: Path, force: bool) -> None:
-    if (folder / RESULT).exists():
+    if (folder / RESULT).exists() and (folder / CODE).exists():
         if not force:
             raise TraceError(f"{folder} already holds a result; replace it with --force")
     elif folder.is_file() or (folder.exists() and any(folder.iterdir())):

@@ -18,7 +18,8 @@ from .._report import CaptureError
 from .._torch.basics import flatten, unflatten
 
 # Elements of this size, and this many times larger than all others, are taken for a mask.
-_MASK, _MASK_GAP = 1e4, 10
+# The smallest usual one is 10,000, which may be added to a score or rounded down.
+_MASK, _MASK_GAP = 5e3, 10
 
 
 class Padded:

@@ -6,6 +6,7 @@ Everything is plain sympy: comparing a `SymInt` could add a guard to the user's 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,6 +170,8 @@ def flops(leaf: Any, node: fx.Node | None) -> sympy.Expr | None:
     if node is not None and isinstance(node.target, torch._ops.OpOverload):
         inputs = _shapes(fx.node.map_arg(node.args, lambda argument: argument.meta.get("val")))
         return _formula(target_name(node.target), inputs, _shapes(node.meta.get("val")), node.args)
+    if node is not None and isinstance(node.target, torch._ops.HigherOrderOperator):
+        return None  # Such as FlexAttention, whose work depends on its mask.
     # A pattern that lowers straight to a kernel, as with frozen weights.
     tensors, outputs = _operands(leaf.node)
     name = target_name(getattr(leaf.node, "op_overload", None) or "linear")
@@ -181,7 +184,7 @@ def _formula(
     name = operator.rpartition(".")[2]
     if len(inputs) < 2 or not outputs or not operator.startswith(_LIBRARIES):
         return None
-    if name in ("mm", "bmm", "_int_mm", "_scaled_mm") or name.endswith(_LINEAR):
+    if name in ("mm", "bmm", "_int_mm", "_scaled_mm") or _LINEAR.search(name):
         return 2 * _product(outputs[0]) * inputs[0][-1]
     if name in ("addmm", "baddbmm"):
         return 2 * _product(outputs[0]) * inputs[1][-1]
@@ -204,7 +207,7 @@ def _formula(
 
 
 _LIBRARIES = ("aten.", "mkl.", "mkldnn.", "onednn.", "linear")
-_LINEAR = ("linear", "linear_pointwise")
+_LINEAR = re.compile(r"(?<!bi)(?<!tri)linear(_pointwise)?$")
 
 
 def _operands(kernel: Any) -> tuple[list[Any], list[Any]]:

@@ -19,7 +19,8 @@ _MOST_NOISE = 0.05
 _LARGEST_JUMP = 0.2
 _MORE_ROUNDINGS = (4, 16, 64)
 # Elements of this size, and this many times larger than all others, are taken for a mask.
-_MASK, _MASK_GAP = 1e4, 10
+# The smallest usual one is 10,000, which may be added to a score or rounded down.
+_MASK, _MASK_GAP = 5e3, 10
 
 
 class UnsureError(Exception):
