@@ -234,6 +234,52 @@ def test_attention_with_shared_heads(queries, keys, shared):
     assert check(f, q, k, v, mask) == ["attention"]
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_backward_of_attention_on_a_chunk_of_its_keys(causal):
+    gradient, q, k, v = among_nans(4, 2, 3, 9, 20)
+    out, sums = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal)
+
+    def f(gradient, q, k, v, out, sums):
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return backward(gradient, q, k[:, :, :4], v[:, :, :4], out, sums, 0.0, causal)
+
+    assert check(f, gradient, q, k, v, out, sums) == ["attention_backward"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda b, y: b.slice_scatter(y, 0, 0, 2),
+        lambda b, y: b.select_scatter(y[0], 0, 1),
+        lambda b, y: b.view(2, 4).diagonal_scatter(y),
+        lambda b, y: b.as_strided_scatter(y, (2,), (1,), 1),
+        lambda b, y: aten.as_strided_copy(b, (2,), (1,), 1),
+        lambda b, y: aten.copy(b, y[0].double()),
+    ],
+)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_an_operator_that_uses_a_whole_storage_sees_no_other_buffer(use, is_constant):
+    def f(x, y):
+        a = x * 2 + torch.arange(8.0)
+        return [use(torch.arange(8.0) + 5 if is_constant else x + 1, y), a.sin()]
+
+    args = torch.randn(8), torch.randn(2)
+    results, _ = planned(f, *args)
+    assert_close(results, f(*args))
+    assert results[0].untyped_storage().nbytes() <= 8 * 4
+
+
+def test_statistics_are_updated_though_no_result_is_used():
+    def f(x, mean, variance):
+        torch.batch_norm_update_stats(x, mean, variance, 0.5)
+        return [x + 1]
+
+    args = torch.randn(4, 3), torch.zeros(3), torch.ones(3)
+    expected = [x.clone() for x in args]
+    f(*expected), planned(f, *args)
+    assert_close(list(args), expected)
+
+
 def test_no_result_depends_on_the_number_of_threads():
     def f(x, w, image, filters):
         yield from (x[:rows] @ w.T for rows in (1, 12, 70))

@@ -11,6 +11,7 @@ from .._torch.basics import Operator, leaves, schema_of
 
 # In training these update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm"}
+_CLONE_STORAGE = {"copy", "slice_scatter", "select_scatter", "diagonal_scatter"}
 # These change a few elements of their first argument, and each has an in-place form.
 PARTIAL_WRITES = {"index_copy", "index_put", "index_add", "index_fill", "scatter", "scatter_add"}
 
@@ -30,7 +31,8 @@ def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 def written_arguments(op: Operator, named: Mapping[str, Any]) -> list[Any]:
     formals = schema_of(op).arguments
     names = [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
-    if base_name(op) in _BATCH_NORMS and named.get("training"):
+    name = base_name(op)
+    if name == "batch_norm_update_stats" or (name in _BATCH_NORMS and named.get("training")):
         names += ["running_mean", "running_var"]
     return [leaf for leaf in leaves([named[name] for name in names]) if leaf is not None]
 
@@ -50,6 +52,11 @@ def is_random(op: Operator) -> bool:
 def draws(op: Operator, named: Mapping[str, Any]) -> bool:
     """Attention and dropout count as random also where they are not."""
     return is_random(op) and named.get("dropout_p") != 0 and named.get("train") is not False
+
+
+def uses_whole_storage(op: Operator) -> bool:
+    """Whether it addresses or clones all the storage of its first argument."""
+    return addresses_storage(op) or base_name(op) in _CLONE_STORAGE
 
 
 def addresses_storage(op: Operator) -> bool:

@@ -304,6 +304,10 @@ def _layer_norm_backward(call: Call, tape: Tape) -> list[Kernel] | None:
     return _by_rows("layer_norm_backward", operands, x, len(shape))
 
 
+def _column(view: View) -> View:
+    return replace(view, shape=(*view.shape, 1), strides=(*view.strides, 1))
+
+
 def _by_heads(name: str, first: list[Any], call: Call) -> list[Kernel] | None:
     named = call.named
     query, key, value = named["query"], named["key"], named["value"]
@@ -329,13 +333,13 @@ def _by_heads(name: str, first: list[Any], call: Call) -> list[Kernel] | None:
 @_rule(aten._scaled_dot_product_flash_attention_for_cpu.default, most_elements=math.inf)
 def _attention(call: Call, tape: Tape) -> list[Kernel] | None:
     result, sums = call.results
-    column = sums and replace(sums, shape=(*sums.shape, 1), strides=(*sums.strides, 1))
-    return _by_heads("attention", [result, column], call)
+    return _by_heads("attention", [result, sums and _column(sums)], call)
 
 
 @_rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _attention_backward(call: Call, tape: Tape) -> list[Kernel] | None:
-    return _by_heads("attention_backward", [*call.results, call.named["grad_out"]], call)
+    given = call.named["grad_out"], call.named["out"], _column(call.named["logsumexp"])
+    return _by_heads("attention_backward", [*call.results, *given], call)
 
 
 @_rule(training.sgd, training.adam, most_elements=math.inf)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._analysis.layouts import span, view_of
-from ..._analysis.operators import written_arguments
+from ..._analysis.operators import uses_whole_storage, written_arguments
 from ..._torch.basics import Operator, leaves, schema_of
 
 
@@ -159,6 +159,11 @@ class Tape:
         return View.of(tensor, self.add(Buffer("constant", tensor=tensor)))
 
     def escaping(self) -> set[int]:
-        """The buffers that may outlive a call: outputs, and what others' operators get to see."""
+        """The buffers that need a storage of their own.
+
+        Outputs, and what others' operators get to see, may outlive a call. An operator that uses
+        its argument's whole storage would otherwise reach the whole arena.
+        """
+        whole = [call.named.get("self") for call in self.calls if uses_whole_storage(call.op)]
         foreign = (call.buffers for call in self.calls if call.op.namespace != "aten")
-        return set(buffers_in([output.view for output in self.outputs])).union(*foreign)
+        return set(buffers_in([whole, [output.view for output in self.outputs]])).union(*foreign)

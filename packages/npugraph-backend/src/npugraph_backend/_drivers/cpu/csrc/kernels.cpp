@@ -290,7 +290,7 @@ struct Head {
   }
 
   // Operands `first` and on are query, key, value and mask.
-  void weights(int first, float scale, Matrix out, Matrix logsumexp) const {
+  void scores(int first, float scale, Matrix out) const {
     const Index queries = n[2], keys = n[3];
     Matrix mask = (*this)[first + 3];
     matmul(queries, keys, n[4], (*this)[first], (*this)[first + 1].transposed(), {out});
@@ -299,8 +299,6 @@ struct Head {
       fill(row, keys,
            LANES(AT(row) * scale + (mask.data ? load(mask.at(i, j), mask.column, left) : Vec{})));
       if (n[5] && i + 1 < keys) std::fill(row + i + 1, row + keys, -kInfinity);
-      float log_sum = softmax_row(row, row, keys, true);
-      if (logsumexp.data) *logsumexp.at(i, 0) = log_sum;
     }
   }
 };
@@ -312,29 +310,40 @@ KERNEL(attention) {
     Matrix weights{scratch<Scratch::kScores>(scores), n[3], 1};
     for (Index i = begin; i < end; ++i) {
       Head head{p, n, i / n[1], i % n[1]};
-      head.weights(2, f[0], weights, head[1]);
+      head.scores(2, f[0], weights);
+      for (Index row = 0; row < n[2]; ++row) {
+        float log_sum = softmax_row(weights.at(row, 0), weights.at(row, 0), n[3], true);
+        if (p[1]) *head[1].at(row, 0) = log_sum;
+      }
       matmul(n[2], n[4], n[3], weights, head[4], {head[0]});
     }
   });
 }
 
-// p: the gradients of query, key and value; gradient, query, key, value, mask. f: scale.
+// p: the gradients of query, key and value; gradient, result, logsumexp, query, key, value, mask.
+// f: scale. In chunked attention the result and logsumexp are over more keys than these.
 KERNEL(attention_backward) {
   const Index queries = n[2], keys = n[3], features = n[4];
   Matrix weights{scratch<Scratch::kScores>(2 * queries * keys), keys, 1};
   Matrix scores = weights.from(queries, 0);
   for (Index x = 0; x < n[0] * n[1]; ++x) {
     Head head{p, n, x / n[1], x % n[1]};
-    head.weights(4, f[0], weights, {});
-    matmul(keys, features, queries, weights.transposed(), head[3], {head[2]});
-    matmul(queries, keys, features, head[3], head[6].transposed(), {scores});
+    Matrix gradient = head[3], result = head[4], logsumexp = head[5];
+    head.scores(6, f[0], weights);
+    for (Index i = 0; i < queries; ++i) {
+      float *weight = weights.at(i, 0), log_sum = *logsumexp.at(i, 0);
+      fill(weight, keys, LANES(exp(AT(weight) - log_sum)));
+    }
+    matmul(keys, features, queries, weights.transposed(), gradient, {head[2]});
+    matmul(queries, keys, features, gradient, head[8].transposed(), {scores});
     for (Index i = 0; i < queries; ++i) {
       float *weight = weights.at(i, 0), *score = scores.at(i, 0);
-      float mean = sum_of(keys, LANES(AT(weight) * AT(score)));
+      float mean = sum_of(features, LANES(load(gradient.at(i, j), gradient.column, left) *
+                                          load(result.at(i, j), result.column, left)));
       fill(score, keys, LANES(AT(weight) * (AT(score) - mean) * f[0]));
     }
-    matmul(queries, features, keys, scores, head[5], {head[0]});
-    matmul(keys, features, queries, scores.transposed(), head[4], {head[1]});
+    matmul(queries, features, keys, scores, head[7], {head[0]});
+    matmul(keys, features, queries, scores.transposed(), head[6], {head[1]});
   }
 }
 
