@@ -81,6 +81,26 @@ def test_under_autocast():
     assert aten.linear in seen
 
 
+def test_one_whose_parts_autocast_casts_is_decomposed():
+    def program(x, w):
+        return torch.einsum("...j,jk", F.layer_norm(x, (4,)), w)
+
+    backend, seen = noting(supported={aten.einsum, aten.layer_norm})
+    agree(program, backend, lambda: torch.autocast("cpu", torch.bfloat16))
+    assert aten.layer_norm in seen and aten.einsum not in seen
+
+
+def test_its_input_may_be_written_to_where_eager_allows_that():
+    def program(x, w):
+        h = x * w
+        h += F.linear(h, w.detach())
+        return h
+
+    backend, seen = noting(supported={aten.linear})
+    agree(program, backend)
+    assert aten.linear in seen
+
+
 @pytest.mark.parametrize(
     ("op", "program", "part"),
     [

@@ -278,3 +278,11 @@ def test_each_switch_and_float_is_changed_once_where_it_matters():
         (f"return torch.nn.functional.leaky_relu(x0, negative_slope={slope}, inplace=False)",),
     ]
     assert changed[2].inputs is calls[3].inputs
+
+
+def test_torchs_widest_tolerances_do_not_let_zeros_pass(tmp_path):
+    backend = "lambda gm, _: lambda *args: [x * (x.abs() > 1) for x in gm(*args)]"
+    (tmp_path / "mine.py").write_text(f"backend = {backend}")
+    options = "--ops", "-k", "deg2rad", "--dtypes", "float16", "--modes", "forward"
+    done = cli("check", "mine.py:backend", *options, cwd=tmp_path)
+    assert (done.returncode, "ops.deg2rad.float16: wrong" in done.stdout) == (1, True), done

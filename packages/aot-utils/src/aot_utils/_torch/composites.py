@@ -24,6 +24,7 @@ from .basics import Operator, is_dispatched, pytree
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_CAST = torch.ops.aten._to_copy.default
 _NAMESPACE = "aot_utils_whole"
 _real: dict[Any, Operator] = {}
 # False inside the operator's own fake kernel and backward, which need its parts.
@@ -82,7 +83,9 @@ def _kernel(op: Operator, is_named: bool, parts: dict[Any, Operator]) -> Callabl
             found, is_pure = _probe(decompose, args, kwargs)
             # Of a packet such as `aten.where`, the overloads that only lead to another still do.
             is_alias = not is_named and any(p.overloadpacket is op.overloadpacket for p in found)
-            if is_pure and not is_alias and _has_plain_schema(op):
+            # Autocast is still on only if the operator leaves its casts to its parts.
+            casts = torch.is_autocast_enabled(tensors[0].device.type) and _CAST in found
+            if is_pure and not (is_alias or casts) and _has_plain_schema(op):
                 return _with_gradient(_stand_in(op), op, args, kwargs)
             parts.update(dict.fromkeys(found, op))
         return decompose(*args, **kwargs)
@@ -179,8 +182,11 @@ def _with_gradient(stand_in: Operator, op: Operator, args: Any, kwargs: Any) -> 
 
     class Whole(torch.autograd.Function):
         @staticmethod
-        def forward(context: Any, *tensors: torch.Tensor) -> Any:
-            context.save_for_backward(*tensors)
+        def forward(context: Any, *tensors: FunctionalTensor) -> Any:
+            # As they are now. Eager's parts may not save an input that is then written to.
+            context.save_for_backward(
+                *(FunctionalTensor.to_functional(x.from_functional()) for x in tensors)
+            )
             context.set_materialize_grads(False)
             results, result_structure = pytree.tree_flatten(call(stand_in, tensors))
             shape.append(result_structure)

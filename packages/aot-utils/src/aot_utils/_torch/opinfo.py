@@ -10,6 +10,9 @@ import torch
 
 from .basics import default_tolerances, overloads
 
+# Some of torch's tests allow 0.7 in half precision, with which zeros would pass for `deg2rad`.
+_LARGEST_ATOL = {torch.float16: 2e-3, torch.bfloat16: 3e-2}
+
 
 @functools.cache
 def _database() -> dict[str, Any]:
@@ -93,4 +96,4 @@ class Info:
                     rtol, atol = max(rtol, given.rtol), max(atol, given.atol)
                 elif isinstance(decorator, precisionOverride):
                     atol = max(atol, decorator.d.get(self._dtype, 0))
-        return rtol, atol
+        return rtol, min(atol, _LARGEST_ATOL.get(self._dtype, atol))
