@@ -134,15 +134,20 @@ def test_a_failed_or_killed_compile_leaves_the_model_running(python):
 
 def test_a_warning_of_the_other_process_reaches_the_program(python):
     script = """
-@torch.compiler.assume_constant_result
-def warns():
-    warnings.warn("a slower way", regional_inductor.RegionalWarning) if os.getpid() != PID else 0
-    return 2
+def warn_in_each_compile():
+    from regional_inductor._blocks.group import Group
 
-PID = os.getpid()
-def gated(x):
-    return x * warns()
+    def compile_only(*args, original=Group.compile_only):
+        warnings.warn("a slower way", regional_inductor.RegionalWarning)
+        return original(*args)
 
+    Group.compile_only = compile_only
+
+class InTheChild:
+    def __reduce__(self):
+        return warn_in_each_compile, ()
+
+model[0].unused = InTheChild()
 with torch.no_grad(), __import__("pytest").warns(regional_inductor.RegionalWarning, match="slower"):
     model(torch.ones(2, 8))
     wait(model)
