@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import random
 import sys
 import types
 import warnings
@@ -285,6 +286,25 @@ def test_nothing_to_save_and_a_failed_write_leave_the_old_file(file, tmp_path):
         with pytest.raises(FileNotFoundError):
             load(model, tmp_path / "missing.zip")
     assert (os.listdir(tmp_path), path.read_text()) == (["kept.zip"], "old")  # noqa: PTH208
+
+
+def test_blocks_that_torch_cannot_cache_never_get_each_others_code():
+    class Uncacheable(nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return self.function(x)
+
+    state = random.getstate()
+    for function in (torch.sin, torch.cos):
+        random.setstate(state)  # As in two runs of a script that sets a seed.
+        model = nn.Sequential(Uncacheable(function), Uncacheable(function))
+        regional_inductor.compile(model, blocks=Uncacheable)
+        assert_close(infer(model), function(function(X)))
+        assert random.getstate() == state
 
 
 def test_settings_are_saved_one_by_one_and_what_is_lost_is_named(file, tmp_path):

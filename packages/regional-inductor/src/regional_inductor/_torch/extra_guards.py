@@ -9,6 +9,7 @@ frame that a block compiles, so that its cache obeys them too.
 from __future__ import annotations
 
 import functools
+import random
 import re
 import threading
 import weakref
@@ -71,7 +72,7 @@ class _Hooks:
                     self._patches.close()
 
     def _install(self) -> None:
-        from torch._functorch._aot_autograd import graph_compile
+        from torch._functorch._aot_autograd import autograd_cache, graph_compile
 
         wrap, outer = VariableBuilder.__call__, guards.guard_manager_testing_hook_fn
 
@@ -108,6 +109,11 @@ class _Hooks:
             (guards, "guard_manager_testing_hook_fn", hook),
         ):
             self._patches.enter_context(mock.patch.object(owner, name, replacement))
+        # A graph that cannot be hashed is cached under a random key. Before torch 2.16 that is from
+        # Python's generator, so after the same seed another graph would find this one's code.
+        if hasattr(autograd_cache, "random"):
+            unseeded = mock.patch.object(autograd_cache, "random", random.SystemRandom())
+            self._patches.enter_context(unseeded)
 
 
 compiling_block = _Hooks().compiling_block
