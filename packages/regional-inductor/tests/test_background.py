@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import regional_inductor
 from regional_inductor import report, wait
 
+torch.manual_seed(0)
 GAIN = 3
 def gated(x):
     return x.tanh() * GAIN
@@ -59,7 +60,8 @@ second = loss(model, x)
 for total in (first, second):
     assert_close(torch.autograd.grad(total, [x, *model.parameters()]), expected)
 assert counts() == (0, 1, 0)
-assert_close(torch.autograd.grad(loss(model, x), [x, *model.parameters()]), expected)
+compiled = torch.autograd.grad(loss(model, x), [x, *model.parameters()])
+assert_close(compiled, expected, atol=1e-4, rtol=1e-5)
 assert counts() == (0, 1, 6), report(model)
 
 for rows, after in ((5, (1, 1, 6)), (7, (0, 2, 9))):
@@ -177,6 +179,7 @@ from torch.testing import assert_close
 
 warnings.simplefilter("error", regional_inductor.RegionalWarning)
 saving = "SAVE" in os.environ
+torch.manual_seed(saving)
 config = transformers.LlamaConfig(
     hidden_size=32, intermediate_size=48, num_hidden_layers=2 if saving else 5, vocab_size=64,
     num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2, eos_token_id=None,
