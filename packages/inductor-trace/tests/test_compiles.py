@@ -146,10 +146,10 @@ def test_frozen_weights(traced):
     assert "relu" in {name for call in graph.calls for name in tags(call)}
 
 
-def test_a_call_without_a_formula_gets_no_flops(traced):
-    layer, x = nn.Bilinear(8, 8, 4, bias=False), torch.randn(2, 8)
-    (graph,) = traced(torch.no_grad()(lambda: torch.compile(layer)(x, x))).graphs
-    assert [call.flops for call in graph.calls if "trilinear" in call.kernel] == [None]
+def test_a_call_without_a_formula_gets_no_flops():
+    shapes = [[2, 8], [4, 8]], [[2, 4]], ()
+    assert costs._formula("mkl._mkl_linear", *shapes) == 2 * 2 * 4 * 8
+    assert costs._formula("aten._trilinear", *shapes) is None
     template = SimpleNamespace(is_extern=lambda: False, is_template=lambda: True)
     assert costs.flops(template, SimpleNamespace(target=flex_attention)) is None
 
