@@ -60,8 +60,7 @@ second = loss(model, x)
 for total in (first, second):
     assert_close(torch.autograd.grad(total, [x, *model.parameters()]), expected)
 assert counts() == (0, 1, 0)
-compiled = torch.autograd.grad(loss(model, x), [x, *model.parameters()])
-assert_close(compiled, expected, atol=1e-4, rtol=1e-5)
+assert_close(torch.autograd.grad(loss(model, x), [x, *model.parameters()]), expected)
 assert counts() == (0, 1, 6), report(model)
 
 for rows, after in ((5, (1, 1, 6)), (7, (0, 2, 9))):

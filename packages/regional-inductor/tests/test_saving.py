@@ -234,8 +234,8 @@ def edited(file, path, edit):
         (lambda m: m["versions"].update(system="win32 ARM64"), "is for system win32"),
         (lambda m: m["cpu_features"].append("avx1024"), "a CPU with avx1024, which this one lacks"),
         (lambda m: m.update(format=2), "format 2, which needs a newer"),
-        (lambda m: m.pop("groups"), "is damaged"),
-        (lambda m: m["groups"][0]["variants"][0].update(body="manifest.json"), "is damaged"),
+        (lambda m: m.pop("groups"), "or no file of"),
+        (lambda m: m["groups"][0]["variants"][0].update(body="manifest.json"), "or no file of"),
         (lambda m: m["groups"][0].update(name="Layer"), r"another model: .* Layer at \*"),
     ],
 )
