@@ -298,8 +298,8 @@ def test_the_tracing_of_a_function_that_comes_late_is_checked(cli):
     assert found["traced_calls"] == 20 + 1
 
 
-def diagnoser(folder, state=None):
-    state = state or Diagnosis(command=[str(folder / "train.py")], fingerprint="")
+def diagnoser(folder):
+    state = Diagnosis(command=[str(folder / "train.py")], fingerprint="")
     return _Diagnoser(state, folder.resolve(), 300, math.inf, 900)
 
 

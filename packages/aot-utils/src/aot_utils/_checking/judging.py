@@ -162,9 +162,8 @@ def _watching_for_fallbacks() -> Iterator[list[str]]:
         from_torch, text = record.name.partition(".")[0] == "torch", str(record.msg)
         if from_torch and record.levelno < logging.WARNING:
             return record
-        with suppress(
-            Exception
-        ):  # As in `logging`, a message that cannot be formatted is no error.
+        # As in `logging`, a message that cannot be formatted is no error.
+        with suppress(Exception):
             text = record.getMessage()
         if _FALLBACK.search(text) or (not from_torch and _FAILED.match(text)):
             messages.append(first_line(text)[:_LONGEST_LINE])

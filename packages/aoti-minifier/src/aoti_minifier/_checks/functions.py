@@ -117,7 +117,7 @@ def run_graph_eagerly(
 
 def _key(name: str, function: Any, args: Any, kwargs: Any) -> str:
     reached = calls.surroundings(function, args, kwargs)
-    state = {p: calls.summary(v) for p, v in reached.items()}
+    state = calls.summaries(reached)
     # The time of day is never the same in two runs.
     state = {
         p: v for p, v in state.items() if not (type(v) is float and abs(v - time.time()) < 1e6)

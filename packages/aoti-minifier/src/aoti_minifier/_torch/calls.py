@@ -117,7 +117,7 @@ def summary(value: Any) -> Any:
     return {"kind": kind, "values": [*map(summary, sample)], "mean": mean, "scale": scale}
 
 
-def _summaries(values: dict[str, Any]) -> dict[str, Any]:
+def summaries(values: dict[str, Any]) -> dict[str, Any]:
     return {path: summary(value) for path, value in values.items()}
 
 
@@ -137,7 +137,7 @@ def record(function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> tu
         return Record(skipped="Dynamo replaces numpy's random numbers by torch's"), result
     outputs = dict(reachable(result, "result", set()))
     gradients, state = _gradients(outputs, sources), surroundings(function, args, kwargs)
-    return Record(_summaries(outputs), gradients, _summaries(state)), result
+    return Record(summaries(outputs), gradients, summaries(state)), result
 
 
 def _failed(error: Exception) -> Record:
@@ -162,7 +162,7 @@ def _gradients(outputs: dict[str, Any], sources: dict[str, Any]) -> dict[str, An
         )
     except RuntimeError:  # the function has run its backward already, or cannot run it twice
         return None
-    return _summaries(dict(zip(wanted, found, strict=True)))
+    return summaries(dict(zip(wanted, found, strict=True)))
 
 
 def outputs_of(module: Any, args: Any, kwargs: Any) -> Record:

@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 
 from .._analysis.layouts import layout_of
+from .._common.masks import mask_in
 from .._options import Padding
 from .._replay.graph import Graph
 from .._replay.pacing import recording_at_once
 from .._report import CaptureError
 from .._torch.basics import flatten, unflatten
-
-# Elements of this size, and this many times larger than all others, are taken for a mask.
-# The smallest usual one is 10,000, which may be added to a score or rounded down.
-_MASK, _MASK_GAP = 5e3, 10
 
 
 class Padded:
@@ -122,8 +119,5 @@ def _assert_close(ours: Any, theirs: Any) -> None:
     # Longer sums round differently, by an amount that goes with the largest value.
     tolerance = max(1e-4, 4 * torch.finfo(theirs.dtype).eps)
     sizes = theirs.nan_to_num(0, 0, 0).abs()
-    masked = sizes >= _MASK
-    scale, unmasked = float(sizes.max()), float(sizes.where(~masked, 0).max())
-    if masked.any() and sizes[masked].min() > _MASK_GAP * unmasked:
-        scale = unmasked
+    scale = float(sizes.where(~mask_in(sizes), 0).max())
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ..._common.masks import mask_in
 from .runner import FED, GRADIENT, Results
 
 # By the bits of the coarsest type that the model computes in.
@@ -18,9 +19,6 @@ _MOST_NOISE = 0.05
 # up to this error it is also held against several roundings, which switch more.
 _LARGEST_JUMP = 0.2
 _MORE_ROUNDINGS = (4, 16, 64)
-# Elements of this size, and this many times larger than all others, are taken for a mask.
-# The smallest usual one is 10,000, which may be added to a score or rounded down.
-_MASK, _MASK_GAP = 5e3, 10
 
 
 class UnsureError(Exception):
@@ -78,18 +76,17 @@ def _error(want: torch.Tensor, got: torch.Tensor) -> float:
     wide = torch.complex128 if want.is_complex() else torch.float64
     want, got = want.to("cpu", wide), got.to("cpu", wide)
     sizes = want.abs().where(want.isfinite(), 0)
-    masked = sizes >= _MASK
-    if masked.any() and sizes[masked].min() > _MASK_GAP * sizes.where(~masked, 0).max():
-        return max(_relative(want[part], got[part]) for part in (masked, ~masked))
-    return _relative(want, got)
+    if (mask := mask_in(sizes)).any():
+        return max(_relative(want[part], got[part], sizes[part]) for part in (mask, ~mask))
+    return _relative(want, got, sizes)
 
 
-def _relative(want: torch.Tensor, got: torch.Tensor) -> float:
+def _relative(want: torch.Tensor, got: torch.Tensor, sizes: torch.Tensor) -> float:
     """The larger of the relative errors in the 2-norm and in the largest element."""
     same = (want == got) | (want.isnan() & got.isnan())
     if same.all():
         return 0.0
-    gaps, sizes = (want - got).abs().where(~same, 0), want.abs().where(want.isfinite(), 0)
+    gaps = (want - got).abs().where(~same, 0)
     error = torch.maximum(gaps.norm() / sizes.norm(), gaps.max() / sizes.max())
     return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))
 
